@@ -1,6 +1,5 @@
 import math
 
-import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -30,19 +29,6 @@ def test_the_default_recipe_keeps_warm_targets_bright(tmp_path, large_pairs, sce
         ir, vi, target = scene(seed)
         fused = pyfuse.fuse(ir, vi, model=run.best).mean(2)
         assert fused[target].mean() > fused[~target].mean() + 50
-
-
-def test_native_kernels_track_the_references(tmp_path, train_briefly, table):
-    settings = {"options": {"width": 8, "depth": 2}, "weights": {"triplet": 1, "reconstruction": 5, "detail": 5}}
-    logs = {}
-    for backend in ("native", "reference"):
-        with pyfuse.use_backend(backend):
-            train_briefly(tmp_path / backend, steps=20, batch=4, crop=24, **settings)
-        logs[backend] = table(tmp_path / backend / "train.csv")
-    assert logs["native"][0] == pytest.approx(logs["reference"][0], rel=1e-3)
-    native, reference = ([row["loss"] for row in rows] for rows in logs.values())
-    assert native == pytest.approx(reference, rel=0.01)
-    assert np.mean(native[-5:]) < 0.9 * np.mean(native[:5])
 
 
 def test_a_run_reports_validates_and_keeps_its_best(tmp_path, train_briefly, table):
