@@ -1,48 +1,57 @@
 """Turns files, arrays and tensors into the grey levels, 0-255, that metrics work on."""
 
 import os
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pyfuse.errors import InputError
-from pyfuse.io import ImageSource, is_unit_range, luma, read_infrared, read_visible
-from pyfuse.io.decode import decode
+from pyfuse.io import ImageSource, is_unit_range, luma, read_infrared
+from pyfuse.io.colour import to_unit
+from pyfuse.io.hints import without_hints
+from pyfuse.io.read import infrared_samples, load, visible_samples
 from pyfuse.metrics.conventions import Convention
 
 Picture = ImageSource | Tensor
 
-ROLES = ("ir", "vi", "fused")
 _MATLAB_GREY = (0.298936021293775, 0.587043074451121, 0.114020904255103)
 
 
+@without_hints()
 def read_levels(source: ImageSource, role: str) -> np.ndarray:
     """(H, W) or (H, W, 3): uint8 as it is stored, and anything else as 0-1 floats, read as `pyfuse.fuse` would."""
-    name = _name(source, role)
-    pixels = source if isinstance(source, np.ndarray) else decode(source, name)
-    if pixels.dtype == np.uint8 and pixels.size and (pixels.ndim == 2 or pixels.shape[2:] == (3,)):
+    picture = load(source, role)
+    pixels = picture.pixels
+    if role == "ir":
+        samples = infrared_samples(picture)  # which refuses false colour
+        # An array of other integers or floats may well hold 8-bit levels, which a window would stretch.
+        raw = not samples.eight_bit and (pixels is not source or pixels.dtype == np.uint16)
+        if raw or picture.no_data is not None:
+            return samples.scaled()
+    if pixels.dtype == np.uint8 and (pixels.ndim == 2 or pixels.shape[2] == 3):
         return pixels
-    # An array of other integers or floats may well hold 8-bit levels, which a window would stretch.
-    raw = role == "ir" and (pixels is not source or pixels.dtype == np.uint16)
     try:
-        return (read_infrared if raw else read_visible)(pixels)
-    except InputError as error:  # which knows the array only as "ir" or "vi"
-        raise InputError(f"{name}:{str(error).partition(':')[2].replace('a visible picture', 'it')}") from error
+        return to_unit(visible_samples(picture))
+    except InputError as error:
+        raise InputError(str(error).replace("a visible picture", "it")) from error
 
 
-def stack_levels(pictures: tuple[Picture, Picture, Picture], convention: Convention) -> Tensor:
+def stack_levels(pictures: Sequence[Picture], roles: Sequence[str], convention: Convention) -> Tensor:
     """(N, C, 3, H, W), uint8 or float64. C is 1, unless the convention scores each colour channel."""
-    batches = [_as_batch(_as_tensor(picture, role), role) for picture, role in zip(pictures, ROLES, strict=True)]
+    batches = [_as_batch(_as_tensor(picture, role), role) for picture, role in zip(pictures, roles, strict=True)]
     if len({(len(batch), *batch.shape[2:], batch.device) for batch in batches}) > 1:
         found = (
             f"{_name(picture, role)} is {len(batch)} of {batch.shape[3]}x{batch.shape[2]} on {batch.device}"
-            for picture, role, batch in zip(pictures, ROLES, batches, strict=True)
+            for picture, role, batch in zip(pictures, roles, batches, strict=True)
         )
         raise InputError(f"the three images must be alike, but {', '.join(found)}")
     as_loss = torch.is_grad_enabled() and any(batch.requires_grad for batch in batches)
+    if roles[0] == "ir" and isinstance(pictures[0], Tensor) and not (as_loss or torch.compiler.is_compiling()):
+        _refuse_false_colour(batches[0])
     levels = [
-        _grey(_to_levels(x, role, convention, as_loss), convention) for x, role in zip(batches, ROLES, strict=True)
+        _grey(_to_levels(x, role, convention, as_loss), convention) for x, role in zip(batches, roles, strict=True)
     ]
     return torch.stack(torch.broadcast_tensors(*levels), 2)
 
@@ -66,6 +75,12 @@ def _as_batch(picture: Tensor, role: str) -> Tensor:
     if batch.dtype != torch.uint8 and not batch.is_floating_point():
         raise InputError(f"{role}: expected uint8 or floats in 0-1, not {batch.dtype}")
     return batch
+
+
+def _refuse_false_colour(ir: Tensor) -> None:
+    if ir.shape[1] == 3:
+        for frame in (ir.float() if ir.is_floating_point() else ir).movedim(1, -1).numpy(force=True):
+            read_infrared(frame)
 
 
 def _moved_to(x: Tensor, target: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Scores triples, by one metric or many."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -38,8 +38,14 @@ def evaluate(
     Paths, PIL images and channels-last arrays give floats. So do tensors (H, W) and (C, H, W), unless they require
     a gradient. Batches (N, C, H, W) give tensors (N,) on their device. Images are uint8, or floats in 0-1.
     """
+    return _evaluate((ir, vi, fused), ("ir", "vi", "fused"), convention, metrics)
+
+
+def _evaluate(
+    pictures: Sequence[Picture], roles: Sequence[str], convention: str, metrics: Iterable[str] | None
+) -> Scores:
     names, rules = select(convention, metrics), CONVENTIONS[convention]
-    levels = stack_levels((ir, vi, fused), rules)
+    levels = stack_levels(pictures, roles, rules)
     height, width = levels.shape[-2:]
     too_small = {
         name: f"each side needs {side} pixels, and the image is {width}x{height}"
@@ -47,7 +53,7 @@ def evaluate(
         if min(height, width) < (side := smallest_side(name, rules))
     }
     triples = Triples(levels, rules, set(names) - set(too_small))
-    batched = any(isinstance(picture, Tensor) and picture.ndim == 4 for picture in (ir, vi, fused))
+    batched = any(isinstance(picture, Tensor) and picture.ndim == 4 for picture in pictures)
     values: dict[str, Any] = {}
     for name in names:
         if name in too_small:
@@ -80,10 +86,11 @@ class SingleMetric:
         self, ir: Picture, vi: Picture | None = None, fused: Picture | None = None, convention: str = "standard"
     ) -> Any:
         if vi is None and fused is None and not self._needs_sources:
-            vi = fused = ir
-        if vi is None or fused is None:
+            scores = _evaluate([ir] * 3, ["fused"] * 3, convention, [self.name])
+        elif vi is None or fused is None:
             raise TypeError(f"{self.name} takes ir, vi and fused{'' if self._needs_sources else ', or fused alone'}")
-        scores = evaluate(ir, vi, fused, convention, [self.name])
+        else:
+            scores = evaluate(ir, vi, fused, convention, [self.name])
         value = scores[self.name]
         if not isinstance(value, Tensor):
             value = Score(value)

@@ -8,6 +8,7 @@ from PIL import Image
 from pyfuse import metrics, use_backend
 from pyfuse.errors import InputError
 from pyfuse.metrics import CONVENTIONS, evaluate
+from tests.io.test_bundles import COUNTS, flir_jpeg
 
 DIFFERENTIABLE = ["SSIM", "MS-SSIM", "VIF", "Qabf", "AG", "SF", "CC", "SCD"]
 
@@ -122,6 +123,25 @@ def test_gradients_are_finite_on_flat_and_whole_level_regions(name):
 def test_bad_input_names_the_cause(call, message):
     with pytest.raises(InputError, match=message):
         call(triple(8, 8)[0])
+
+
+def test_false_colour_infrared_is_refused_in_every_form(tmp_path):
+    ir, vi, fused = triple(16, 16, 3)
+    palette = Image.fromarray(ir).convert("P")
+    palette.putpalette([value for level in range(256) for value in (level, 0, 255 - level)])
+    palette.save(tmp_path / "ir.png")
+    rgb = np.array(palette.convert("RGB"))
+    tensor = torch.from_numpy(rgb).movedim(-1, 0)
+    for form in (tmp_path / "ir.png", palette, rgb, rgb / 255, tensor, tensor / 255):
+        with pytest.raises(InputError, match=r"false colour is not intensity.*given first$"):
+            evaluate(form, vi, fused)
+    assert evaluate(np.stack([ir] * 3, -1), vi, fused) == same(evaluate(ir, vi, fused))
+    assert metrics.en(fused) == metrics.en(ir, vi, fused)
+
+
+def test_a_flir_file_scores_by_its_counts_and_not_its_palette(tmp_path):
+    _, vi, fused = triple(*COUNTS.shape)
+    assert evaluate(flir_jpeg(tmp_path / "flir.jpg"), vi, fused) == same(evaluate(COUNTS, vi, fused))
 
 
 def test_a_diverged_fusion_scores_nan_as_a_loss():
