@@ -46,6 +46,7 @@ def fuse(
     ] = False,
     fps: Annotated[float | None, Option(help="For a video: the frame rate of folders of frames.")] = None,
     ir_offset: Annotated[float, Option(help="For a video: seconds to add to the infrared's timestamps.")] = 0,
+    mute: Annotated[bool, Option("--mute", help="For a video: leave out the visible one's sound.")] = False,
     overwrite: Overwrite = False,
     device: Device = "auto",
 ) -> None:
@@ -74,8 +75,8 @@ def fuse(
     to_video = output.suffix.lower() in VIDEO_SUFFIXES and not output.is_dir()
     if not to_video and ir.suffix.lower() in VIDEO_SUFFIXES and ir.is_file():
         raise InputError(f"{ir}: is a video, so the output must be one too, such as fused.mp4")
-    if not to_video and (fps is not None or ir_offset):
-        raise InputError("--fps and --ir-offset apply only when the output is a video")
+    if not to_video and (fps is not None or ir_offset or mute):
+        raise InputError("--fps, --ir-offset and --mute apply only when the output is a video")
     with cleaning_up_on_sigterm():
         if ir.is_dir() and not to_video:
             _fuse_folder(ir, vi, output, split, rank, job | options | {"format": format, "resume": resume})
@@ -84,7 +85,7 @@ def fuse(
         elif rank.number:
             say(f"Rank {rank.number} leaves {output} to rank 0")
         elif to_video:
-            _fuse_video(ir, vi, output, job | options | {"fps": fps, "ir_offset": ir_offset})
+            _fuse_video(ir, vi, output, job | options | {"fps": fps, "ir_offset": ir_offset, "mute": mute})
         else:
             _fuse_file(ir, vi, output, job | options)
 

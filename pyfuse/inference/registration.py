@@ -4,7 +4,8 @@ import numpy as np
 
 from pyfuse.errors import InputError
 from pyfuse.inference.alignment import Alignment, estimate_alignment
-from pyfuse.inference.alignment.geometry import corners, project, resizing, size_of
+from pyfuse.inference.alignment.geometry import corner_distance, resizing, size_of
+from pyfuse.inference.alignment.overlay import Overlay
 from pyfuse.inference.alignment.regions import Regions
 from pyfuse.inference.alignment.transform import same_aspect
 from pyfuse.inference.alignment.views import View, small_copy
@@ -20,8 +21,13 @@ _PLAIN_AGREEMENT = 7  # most registered pairs give over 10, and those that are 4
 
 def choose_alignment(
     ir: np.ndarray, vi: np.ndarray, options: FuseOptions, recorded: np.ndarray | None = None
-) -> Alignment | None:
+) -> Overlay | None:
     """None if the pair is registered as it is. `recorded` is the camera's matrix, which options override."""
+    alignment = _alignment(ir, vi, options, recorded)
+    return Overlay(alignment, vi, measured_only=options.style == "thermal") if alignment else None
+
+
+def _alignment(ir: np.ndarray, vi: np.ndarray, options: FuseOptions, recorded: np.ndarray | None) -> Alignment | None:
     sizes = size_of(ir.shape), size_of(vi.shape)
     if options.alignment is not None:
         return options.alignment
@@ -64,5 +70,4 @@ def _second_opinion(ir: np.ndarray, vi: np.ndarray, given: Alignment) -> tuple[A
         found = estimate_alignment([pictures])
     except InputError:
         return None, 0
-    moves = project(found.matrix, corners(given.ir_size)) - project(given.matrix, corners(given.ir_size))
-    return found, float(np.linalg.norm(moves, axis=1).mean())
+    return found, corner_distance(found.matrix, given.matrix, given.ir_size)

@@ -9,8 +9,8 @@ import numpy as np
 from torch import nn
 
 from pyfuse.errors import InputError
-from pyfuse.inference.alignment import Alignment
 from pyfuse.inference.alignment.geometry import size_of
+from pyfuse.inference.alignment.overlay import Overlay
 from pyfuse.inference.model import ModelSource, resolve_model
 from pyfuse.inference.options import FuseOptions
 from pyfuse.inference.pair import fuse_sources
@@ -22,6 +22,7 @@ from pyfuse.io import ImageSource
 from pyfuse.io.colour import brightness
 from pyfuse.io.decode import Decoded
 from pyfuse.io.read import Intensities, infrared_samples, load, visible_samples
+from pyfuse.io.styles import render
 from pyfuse.io.thermal import without_telemetry
 from pyfuse.io.video import Yuv
 
@@ -53,18 +54,29 @@ class StreamFuser:
         # The rig is worked out once, from the first pair of its sizes.
         self._sizes: tuple[tuple[int, ...], ...] = ()
         self._scene_rows = slice(None)
-        self._alignment: Alignment | None = None
+        self._overlay: Overlay | None = None
 
     def prepare(self, ir: Decoded, vi: Decoded) -> Callable[[], np.ndarray]:
         """Take in the next frame, and return the rest of its work. That must be run, and may overlap the next's."""
         options = self._options
         finish = self._prepare(ir, vi._replace(pixels=visible_samples(vi)), options.style, options.dtype)
-        in_colour = options.style == "colour" and vi.pixels.shape[2:] >= (3,)
-        return (lambda: _as_rgb(finish())) if in_colour else finish
+        return lambda: self._with_channels_of(vi, finish())
 
     def prepare_luma(self, ir: Decoded, vi: Yuv, name: str) -> Callable[[], Yuv]:
         finish = self._prepare(ir, Decoded(name, vi.luma()), "grey", np.dtype(np.float32))
         return lambda: vi.with_luma(finish())
+
+    def visible_alone(self, vi: Decoded) -> np.ndarray:
+        """For a frame that has no infrared: the visible picture, in the shape and type of the stream's results."""
+        pixels = visible_samples(vi)
+        luma, options = brightness(pixels), self._options
+        alone = render(luma, pixels, luma, luma, options.style, options.dtype, coverage=np.zeros_like(luma))
+        return self._with_channels_of(vi, alone)
+
+    def _with_channels_of(self, vi: Decoded, picture: np.ndarray) -> np.ndarray:
+        """A black frame in a colour stream is read as grey, but must come out like the others."""
+        in_colour = self._options.style == "colour" and vi.pixels.shape[2:] >= (3,)
+        return np.dstack([picture] * 3) if in_colour and picture.ndim == 2 else picture
 
     def _prepare(self, ir: Decoded, vi: Decoded, style: str, dtype: np.dtype) -> Callable[[], np.ndarray]:
         samples = infrared_samples(ir, self._options.false_colour, self._options.max_megapixels)
@@ -78,7 +90,7 @@ class StreamFuser:
         infrared = self._scaled(samples._replace(values=samples.values[self._scene_rows]))
         sketch = brightness(vi.pixels[:: 1 + height // 128, :: 1 + width // 128])
         changes = self._cuts[0](infrared), self._cuts[1](sketch)
-        warped, coverage = self._alignment.warp(infrared, vi.pixels.shape) if self._alignment else (infrared, None)
+        warped, coverage = self._overlay.warp(infrared, vi.pixels.shape) if self._overlay else (infrared, None)
         model = self._model.next_frame(at_cut=resized or Change.CUT in changes)
 
         def finish() -> np.ndarray:
@@ -96,9 +108,9 @@ class StreamFuser:
         top = 0 if np.shares_memory(scene[0], samples.values[0]) else len(samples.values) - len(scene)
         self._scene_rows, self._window = slice(top, top + len(scene)), None
         infrared = samples._replace(values=scene).scaled(options.window, options.black_hot)
-        self._alignment = choose_alignment(infrared, vi, options)
-        if self._alignment:
-            self._alignment.resized(size_of(scene.shape), size_of(vi.shape))  # refuses another rig's
+        self._overlay = choose_alignment(infrared, vi, options)
+        if self._overlay:
+            self._overlay.alignment.resized(size_of(scene.shape), size_of(vi.shape))  # refuses another rig's
 
     def _scaled(self, samples: Intensities) -> np.ndarray:
         window = self._options.window
@@ -108,8 +120,3 @@ class StreamFuser:
                 self._window = SteadyWindow()
             window = self._window(samples.values) if self._window else (0, 1)
         return samples.scaled(window, self._options.black_hot)
-
-
-def _as_rgb(picture: np.ndarray) -> np.ndarray:
-    """A black frame in a colour stream is read as grey, but must come out like the others."""
-    return picture if picture.ndim == 3 else np.dstack([picture] * 3)

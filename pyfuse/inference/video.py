@@ -10,6 +10,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -21,7 +22,8 @@ from pyfuse.inference.stream import StreamFuser
 from pyfuse.io import OutputGuard
 from pyfuse.io.metadata import SOFTWARE
 from pyfuse.io.video import Colour, Frame, Yuv
-from pyfuse.io.video_pairs import match_frames, open_footage
+from pyfuse.io.video_matching import match_frames
+from pyfuse.io.video_pairs import open_footage
 from pyfuse.io.video_write import Write, codec_for, is_fused_video, write_video
 from pyfuse.models import BCMFIFuse
 
@@ -32,7 +34,7 @@ class VideoSummary(NamedTuple):
     frames: int
     """How many were written."""
     problems: list[str]
-    """A line for each file or long stretch of the visible video that was left out for want of a partner."""
+    """A line for each file or long stretch of the visible video that has no partner."""
     notes: list[str]
     """The same for stretches as short as any two cameras leave."""
 
@@ -45,6 +47,7 @@ def fuse_video(
     *,
     fps: float | None = None,
     ir_offset: float = 0,
+    mute: bool = False,
     overwrite: bool = False,
     device: str = "auto",
     progress: Callable[[int, int | None], object] | None = None,
@@ -52,9 +55,9 @@ def fuse_video(
 ) -> VideoSummary:
     """Fuse each visible frame with the infrared frame nearest in time. Either source may be a folder of frames.
 
-    `fps` is the rate of folders, and `ir_offset` the seconds to add to the infrared's timestamps. `progress` is told
-    the number of frames done and, if known, the number expected. Without `overwrite`, only an earlier result is
-    replaced. `options` are the fields of `FuseOptions`.
+    `fps` is the rate of folders, and `ir_offset` the seconds to add to the infrared's timestamps. `mute` leaves out
+    the visible video's sound. `progress` is told the number of frames done and, if known, the number expected. Without
+    `overwrite`, only an earlier result is replaced. `options` are the fields of `FuseOptions`.
     """
     ir, vi, output, chosen = Path(ir), Path(vi), Path(output), FuseOptions(**options)
     codec_for(output, chosen.depth)
@@ -77,7 +80,7 @@ def fuse_video(
         )
         OutputGuard(footage.files, overwrite=overwrite or is_fused_video(output)).check(output, SOFTWARE)
         header = footage.header._replace(colour=Colour()) if chosen.style == "thermal" else footage.header
-        write = stack.enter_context(write_video(output, header, chosen.depth))
+        write = stack.enter_context(write_video(output, header, chosen.depth, None if mute or vi.is_dir() else vi))
         stack.enter_context(evaluating(network))
         lanes = stack.enter_context(_sharing_cores(network))
         # Entered last, so that the threads have stopped before their files close.
@@ -85,11 +88,7 @@ def fuse_video(
         frames = _read_ahead(footage.ir, ir_reader), _read_ahead(footage.vi, vi_reader)
         writes: deque[Future[None]] = deque()
         for count, (infrared, visible) in enumerate(match_frames(*frames, (ir, vi), footage), 1):
-            assert not isinstance(infrared.picture, Yuv)
-            if isinstance(visible.picture, Yuv):
-                fused: Future = fusers.submit(fuser.prepare_luma(infrared.picture, visible.picture, str(vi)))
-            else:
-                fused = fusers.submit(fuser.prepare(infrared.picture, visible.picture))
+            fused = fusers.submit(_prepare(fuser, infrared, visible, str(vi)))
             writes.append(writer.submit(_write_when_done, write, fused, visible))
             if len(writes) > _QUEUE_LENGTH:
                 writes.popleft().result()
@@ -98,6 +97,16 @@ def fuse_video(
         for pending in writes:
             pending.result()
     return VideoSummary(count, footage.problems, footage.notes)
+
+
+def _prepare(fuser: StreamFuser, ir: Frame | None, vi: Frame, name: str) -> Callable[[], np.ndarray | Yuv]:
+    visible = vi.picture
+    if ir is None:
+        return lambda: visible if isinstance(visible, Yuv) else fuser.visible_alone(visible)
+    assert not isinstance(ir.picture, Yuv)
+    if isinstance(visible, Yuv):
+        return fuser.prepare_luma(ir.picture, visible, name)
+    return fuser.prepare(ir.picture, visible)
 
 
 def _read_ahead(frames: Iterator[Frame], reader: ThreadPoolExecutor) -> Iterator[Frame]:

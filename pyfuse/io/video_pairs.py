@@ -1,11 +1,10 @@
-"""Open two videos or frame folders, and match their frames by time."""
+"""Open two videos or frame folders on one clock."""
 
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from fractions import Fraction
-from itertools import chain
 from pathlib import Path
 
 from pyfuse.errors import InputError
@@ -18,7 +17,6 @@ from pyfuse.io.video_read import VideoReader, open_container
 from pyfuse.io.video_write import VideoHeader
 
 FOLDER_RATE = Fraction(30)
-_HAND_START = Fraction(2)  # seconds by which two cameras that are started and stopped by hand may differ
 
 
 @dataclass
@@ -71,42 +69,6 @@ def open_footage(
             [ir, vi, *ir_files, *vi_files],
             problems,
         )
-
-
-def match_frames(
-    ir: Iterator[Frame], vi: Iterator[Frame], names: tuple[Path, Path], footage: Footage
-) -> Iterator[tuple[Frame, Frame]]:
-    """The nearest infrared frame for each visible one, while both cameras run. `footage` is told of the rest."""
-    nearest, following = next(ir), next(ir, None)
-    start, first = nearest.time, next(vi)
-    matched = early = late = Fraction(0)  # seconds
-    for frame in chain([first], vi):
-        while following and following.time - frame.time < frame.time - nearest.time:
-            nearest, following = following, next(ir, None)
-        if frame.time + frame.duration / 2 < start:
-            early += frame.duration
-        elif following is None and frame.time >= nearest.time + nearest.duration:
-            late += frame.duration
-            if not _is_little(early + late, matched):
-                break  # decoding the rest would tell nothing more
-        else:
-            matched += frame.duration
-            yield nearest, frame
-    if not matched:
-        raise InputError(
-            f"{names[0]} starts at {float(start):.2f} s and {names[1]} at {float(first.time):.2f} s, so they share no "
-            "moment; --ir-offset moves the infrared by a number of seconds"
-        )
-    lines = footage.notes if _is_little(early + late, matched) else footage.problems
-    if early:
-        lines.append(f"{names[1]}: what precedes {float(start):.2f} s is left out, since {names[0]} starts there")
-    if late:
-        end = float(nearest.time + nearest.duration)
-        lines.append(f"{names[1]}: what follows {end:.2f} s is left out, since {names[0]} ends there")
-
-
-def _is_little(left_out: Fraction, matched: Fraction) -> bool:
-    return left_out <= max(matched / 10, min(matched / 2, _HAND_START))
 
 
 def _frame_files(ir: Path, vi: Path) -> tuple[list[Path], list[Path], list[str]]:

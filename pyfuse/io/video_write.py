@@ -1,7 +1,7 @@
 """Encode timed frames into a video file, atomically."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,6 +13,7 @@ from pyfuse.io.atomic import atomic_path
 from pyfuse.io.metadata import SOFTWARE
 from pyfuse.io.video import FULL_RANGE, Colour, Yuv, pyav, yuv_format
 from pyfuse.io.video_read import open_container
+from pyfuse.io.video_sound import SoundTrack, sound_tracks
 
 if TYPE_CHECKING:
     from av import VideoFrame
@@ -54,14 +55,22 @@ def is_fused_video(path: Path) -> bool:
 
 
 @contextmanager
-def write_video(path: Path, header: VideoHeader, depth: int = 8) -> Iterator[Write]:
-    """Yield a function that takes each frame in turn. The first one sets the size, and is shown at time 0."""
+def write_video(path: Path, header: VideoHeader, depth: int = 8, sound: Path | None = None) -> Iterator[Write]:
+    """Yield a function that takes each frame in turn. The first one sets the size, and is shown at time 0.
+
+    `sound` is a video on the frames' clock, whose sound is taken for as long as they last.
+    """
     av = pyav()
-    with atomic_path(path) as temporary:
+    with atomic_path(path) as temporary, ExitStack() as sources:
         try:
             with av.open(f"file:{temporary.absolute()}", "w") as container:
                 container.metadata["comment"] = SOFTWARE
                 encoder = _Encoder(container, header, *codec_for(path, depth))
+                if sound:
+                    encoder.tracks += (
+                        SoundTrack(sound, sources.enter_context(open_container(sound)), index, container)
+                        for index in sound_tracks(sound)
+                    )
                 yield encoder.write
                 encoder.flush()
         except av.FFmpegError as error:  # a full disk, or a size that the codec cannot take
@@ -75,6 +84,7 @@ class _Encoder:
         self._reformatter = pyav().video.reformatter.VideoReformatter()
         self._origin: Fraction | None = None
         self._durations: dict[int, int] = {}  # of the frames inside the encoder, which forgets them
+        self.tracks: list[SoundTrack] = []
 
     def write(self, pixels: np.ndarray | Yuv, time: Fraction, duration: Fraction) -> None:
         picture, tick = self._picture(pixels), self._header.time_base
@@ -84,9 +94,13 @@ class _Encoder:
         stamp = round((time - self._origin) / tick)
         picture.pts, picture.time_base, self._durations[stamp] = stamp, tick, round(duration / tick)
         self._mux(picture)
+        for track in self.tracks:
+            track.write_until(self._origin, time + duration)
 
     def flush(self) -> None:
         self._mux(None)
+        for track in self.tracks:
+            track.flush()
 
     def _mux(self, picture: "VideoFrame | None") -> None:
         for packet in self._stream.encode(picture):

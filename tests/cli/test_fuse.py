@@ -88,7 +88,7 @@ def test_split(run):
         ("ir/a.png vi/a.png -o o.png --window 9 1", "window must be"),
         ("ir/a.png vi/a.png -o o.png --resume", "--split, --format and --resume apply only"),
         ("ir/a.png vi/a.png -o o.png --alignment ir/b.png", "ir/b.png: not the JSON"),
-        ("ir vi -o out --fps 5", "--fps and --ir-offset apply only"),
+        ("ir vi -o out --fps 5", "--fps, --ir-offset and --mute apply only"),
         (". -o out.mp4", "out.mp4: a video needs two sources"),
         ("ir vi -o out --format gif", "out/NAME.gif: the output's name must end in"),
         ("ir/a.png vi/a.png -o ir", "ir: is a folder"),

@@ -8,6 +8,8 @@ from PIL import Image
 from torch import nn
 
 LOSSLESS = {"libx264": {"qp": "0", "preset": "ultrafast"}}
+BEEP = 1.0  # seconds
+_SAMPLE_RATE = 48_000
 
 
 class Mix(nn.Module):
@@ -35,7 +37,10 @@ def flat(levels, size=(32, 48), dtype=np.uint8):
 
 
 def write_clip(path, frames, times=None, rate=30, codec="libx264", pix_fmt="yuv420p", **extras):
-    """`matrix` and `levels` are FFmpeg's colour space and range, and `display` is the degrees and flip."""
+    """`matrix` and `levels` are FFmpeg's colour space and range, and `display` is the degrees and flip.
+
+    `sounds` are the codecs of tracks that are silent until `BEEP`.
+    """
     matrix, levels = extras.get("matrix", 2), extras.get("levels", 1)
     with av.open(f"file:{path}", "w", container_options=extras.get("muxer")) as container:
         stream = container.add_stream(codec, rate, extras.get("options", LOSSLESS.get(codec)))
@@ -43,6 +48,7 @@ def write_clip(path, frames, times=None, rate=30, codec="libx264", pix_fmt="yuv4
         context.height, context.width = frames[0].shape[:2]
         context.pix_fmt, context.colorspace, context.color_range = pix_fmt, matrix, levels
         context.time_base = Fraction(1, 9000 if times else rate)
+        tracks = [container.add_stream(name, _SAMPLE_RATE, layout="mono") for name in extras.get("sounds", ())]
         if "display" in extras:
             stream.set_display_rotation(*extras["display"])
         for index, pixels in enumerate(frames):
@@ -53,6 +59,14 @@ def write_clip(path, frames, times=None, rate=30, codec="libx264", pix_fmt="yuv4
             frame.pts, frame.time_base = round(times[index] * 9000) if times else index, context.time_base
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
+        for track in tracks:
+            seconds = np.arange(_SAMPLE_RATE * len(frames) // rate) / _SAMPLE_RATE
+            tone = np.float32(0.5 * np.sin(3000 * seconds) * (seconds >= BEEP))
+            for start in range(0, len(tone), 960):
+                sound = av.AudioFrame.from_ndarray(tone[None, start : start + 960], "flt", "mono")
+                sound.sample_rate, sound.pts, sound.time_base = _SAMPLE_RATE, start, Fraction(1, _SAMPLE_RATE)
+                container.mux(track.encode(sound))
+            container.mux(track.encode())
     return path
 
 

@@ -102,6 +102,28 @@ def test_only_a_long_overhang_is_a_problem(shared, before, after, little):
     assert f"b.mp4: what follows {before + shared}.00 s is left out" in (problems + notes)[-1]
 
 
+@pytest.mark.parametrize(
+    ("lost", "alone", "little"),
+    [(range(10, 12), [], True), (range(10, 16), [11, 12, 13, 14], True), (range(1, 20), range(2, 19), False)],
+    ids=["dropped frames", "gap", "long gap after the first frame"],
+)
+@pytest.mark.parametrize(("name", "style"), [("ir.mkv", "colour"), ("ir.mp4", "grey")])
+def test_in_a_gap_of_the_infrared_the_visible_video_shows_alone(lost, alone, little, name, style):
+    times = [n / 10 for n in range(30) if n not in lost]
+    ir, vi = write_clip(name, flat([200] * len(times)), times), write_clip("vi.mp4", flat([50] * 30), rate=10)
+    frames, problems, notes = fuse_video(ir, vi, "out.mp4", INFRARED, style=style)
+    assert levels_of("out.mp4") == near([50 if n in alone else 200 for n in range(30)])
+    said = [f"{name}: has no frames for {len(alone) / 10:.2f} s in all, first at {n / 10:.2f} s" for n in alone[:1]]
+    assert [line.partition(", so")[0] for line in (notes if little else problems)] == said
+    assert (frames, problems if little else notes) == (30, [])
+
+
+def test_a_slow_camera_has_no_gaps_whatever_rate_its_file_states():
+    ir, vi = write_clip("ir.mkv", flat([200] * 4), [0, 1, 2, 3]), write_clip("vi.mp4", flat([50] * 15), rate=5)
+    assert fuse_video(ir, vi, "out.mp4", INFRARED) == (15, [], [])
+    assert levels_of("out.mp4") == near([200] * 15)
+
+
 def test_clips_that_share_no_moment_need_an_offset(clips):
     late = write_clip("late.mkv", flat(STEPS), [5 + n / 30 for n in range(12)])
     with pytest.raises(InputError, match=r"late.mkv starts at 5.00 s .* --ir-offset"):
@@ -190,8 +212,9 @@ def test_other_shapes_need_an_alignment():
     with pytest.raises(InputError, match=r"ir.mp4.*64x64.*128x64"):
         fuse_video(ir, vi, "out.mp4", INFRARED)
     Alignment(np.eye(3), (64, 64), (128, 64)).save("rig.json")
-    fuse_video(ir, vi, "out.mp4", INFRARED, alignment="rig.json")
-    assert pictures("out.mp4")[0, 30, [10, 110], 0].tolist() == near([200, 50])
+    fuse_video(ir, vi, "out.mp4", INFRARED, alignment="rig.json", style="thermal")
+    covered, beyond = pictures("out.mp4")[0, 30, [10, 110]].tolist()
+    assert covered[0] > 200 and beyond == near([50] * 3)
 
 
 def test_false_colour_is_refused(clips):
