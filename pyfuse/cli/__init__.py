@@ -1,5 +1,7 @@
 """The command line. Commands import torch inside their functions, so that `--help` is quick."""
 
+import atexit
+import gc
 import logging
 import sys
 import warnings
@@ -38,6 +40,10 @@ app.command()(doctor)
 
 
 def main(args: list[str] | None = None) -> None:
+    if args is None:  # the process is ours
+        # Torch's objects are many and never garbage, yet Python walks them all thrice at the start and again at exit.
+        gc.set_threshold(*gc.get_threshold()[:2], 100)
+        atexit.register(gc.freeze)
     # A bad file gets one line from us; the decoders' own remarks on it would add more.
     warnings.filterwarnings("ignore", module=r"PIL\.")
     for decoder in ("tifffile", "imagecodecs"):

@@ -1,7 +1,5 @@
 """`pyfuse doctor`."""
 
-from importlib.metadata import version
-
 import typer
 
 from pyfuse.cli.terminal import say
@@ -9,6 +7,8 @@ from pyfuse.cli.terminal import say
 
 def doctor() -> None:
     """Say which backend runs and why, and test it."""
+    from importlib.metadata import version
+
     from pyfuse.inference.self_test import self_test
     from pyfuse.ops.diagnosis import diagnose
 

@@ -12,7 +12,7 @@ from pyfuse.inference.alignment.transform import Alignment
 _LONGEST_SIDE = 800
 _SQUARES = 8
 _EDGE_PERCENTILE = 92
-_EDGE_COLOUR = np.array([0, 1, 0.2])
+_EDGE_COLOUR = np.array([0, 1, 0.2], np.float32)
 
 
 def draw_preview(alignment: Alignment, ir: np.ndarray, vi: np.ndarray) -> np.ndarray:
@@ -24,10 +24,11 @@ def draw_preview(alignment: Alignment, ir: np.ndarray, vi: np.ndarray) -> np.nda
     fitted = alignment.resized(size_of(ir.shape), vi_size)
     warped, coverage = Alignment(resizing(vi_size, size) @ fitted.matrix, fitted.ir_size, size).warp(ir, size[::-1])
     outlined = visible + (coverage * _ridges(warped, coverage))[..., None] * (_EDGE_COLOUR - visible)
-    chequers = (np.indices(warped.shape) // (_LONGEST_SIDE // _SQUARES)).sum(axis=0) % 2
+    rows, columns = (np.arange(side) // (_LONGEST_SIDE // _SQUARES) % 2 for side in warped.shape)
+    chequers = rows[:, None] != columns
     chequered = visible + (coverage * chequers)[..., None] * (warped[..., None] - visible)
-    sheet = np.hstack([outlined, np.broadcast_to(chequered, outlined.shape)])
-    return np.rint(sheet.clip(0, 1) * 255).astype(np.uint8)
+    halves = (np.rint(half.clip(0, 1) * 255).astype(np.uint8) for half in (outlined, chequered))
+    return np.hstack([np.broadcast_to(half, outlined.shape) for half in halves])
 
 
 def _ridges(picture: np.ndarray, coverage: np.ndarray) -> np.ndarray:
