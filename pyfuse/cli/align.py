@@ -70,11 +70,10 @@ def align(
 
 def _pairing(ir: Path, vi: Path | None, thermal_alpha: bool, limit: float) -> "Pairing":
     from pyfuse.io import Pair, Pairing, find_pairs, find_pairs_and_bundles
-    from pyfuse.io.decode import read_header
+    from pyfuse.io.bundles import check_headers
 
     if not ir.is_dir():
-        if vi.is_dir() if vi else not read_header(ir, limit).may_hold_pair:
-            raise InputError(f"{ir}: is a file, so the visible file must follow it")
+        check_headers(ir, vi, limit)
         return Pairing([Pair(ir.stem, ir, vi or ir)])
     pairing = find_pairs(ir, vi) if vi else find_pairs_and_bundles(ir, thermal_alpha)
     for problem in pairing.problems:

@@ -111,14 +111,11 @@ def _fuse_video(ir: Path, vi: Path | None, output: Path, settings: dict[str, Any
 
 
 def _fuse_file(ir: Path, vi: Path | None, output: Path, settings: dict[str, Any]) -> None:
-    from pyfuse.io.decode import read_header
+    from pyfuse.io.bundles import check_headers
     from pyfuse.io.metadata import is_geotiff
     from pyfuse.io.write import TIFF_SUFFIXES
 
-    if vi and vi.is_dir():
-        raise InputError(f"{ir}: is a file, so the visible file must follow it")
-    for path in filter(None, (ir, vi)):
-        read_header(path, settings["max_megapixels"])
+    check_headers(ir, vi, settings["max_megapixels"])
 
     from pyfuse.inference import fuse_file
 

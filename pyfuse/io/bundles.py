@@ -25,6 +25,17 @@ class Bundle(NamedTuple):
     matrix: np.ndarray | None = None  # from infrared to visible pixels, as the camera recorded it
 
 
+def check_headers(ir: Path, vi: Path | None, max_megapixels: float) -> None:
+    """Refuse, without decoding, the files that `load_bundle` could not take."""
+    if vi and vi.is_dir():
+        raise InputError(f"{ir}: is a file, so the visible file must follow it")
+    header = read_header(ir, max_megapixels)
+    if vi:
+        read_header(vi, max_megapixels)
+    elif not header.may_hold_pair:
+        raise _lone_picture(str(ir))
+
+
 def load_bundle(ir: ImageSource, vi: ImageSource | None, thermal_alpha: bool, max_megapixels: float) -> Bundle:
     """Without `vi`, `ir` must hold both pictures. Such a file's path may also be given twice."""
     paths = [os.fspath(source) for source in (ir, vi) if isinstance(source, str | os.PathLike)]
@@ -42,7 +53,7 @@ def unpack(picture: Decoded, thermal_alpha: bool = False, max_megapixels: float 
             raise InputError(f"{name}: holds raw counts but no readable photo, so the visible file must follow it")
         return Bundle(Decoded(name, radiometric.counts), picture._replace(pixels=radiometric.photo), radiometric.matrix)
     if pixels.shape[2:] != (4,):
-        raise InputError(f"{name}: is a file with one picture, so the visible file must follow it")
+        raise _lone_picture(name)
     if not (thermal_alpha or looks_thermal(pixels[..., 3])):
         raise InputError(
             f"{name}: its fourth channel looks like transparency; give an infrared and a visible file, "
@@ -87,6 +98,10 @@ def find_pairs_and_bundles(root: str | os.PathLike[str], thermal_alpha: bool = F
     )
     problems += (f"{path}: holds one picture and has no partner" for path in beside if path not in bundles)
     return Pairing(sorted([*pairing.pairs, *bundles.values()]), problems, [*pairing.files, *beside], passed_over)
+
+
+def _lone_picture(name: str) -> InputError:
+    return InputError(f"{name}: is a file with one picture, so the visible file must follow it")
 
 
 def _is_bundle(path: Path, by_header: bool) -> bool:
