@@ -6,6 +6,7 @@ further than Adam in the same time. Matrices of one shape go as one batch: a loo
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,11 +16,15 @@ _STEPS_PER_BASIS = 20
 _LONGEST_ROTATED_SIDE = 600  # a longer one keeps its own axes, since finding a basis takes cubic time
 
 
-class Soap(torch.optim.Optimizer):
-    """Optimises `vector`, which holds parameters of these `shapes` one after another."""
+class Soap:
+    """Optimises `vector`, which holds parameters of these `shapes` one after another.
+
+    It has what the trainer uses of a `torch.optim.Optimizer`. Making one of those would import torch's compiler.
+    """
 
     def __init__(self, vector: nn.Parameter, shapes: Sequence[torch.Size]) -> None:
-        super().__init__([vector], {"lr": 0.0})
+        self.param_groups: list[dict[str, Any]] = [{"params": [vector], "lr": 0.0}]
+        self.state: dict[Tensor, dict[str, Tensor]] = {vector: {}}
         self._vector = vector
         by_shape = defaultdict(list)
         places = torch.arange(len(vector), device=vector.device).split([shape.numel() for shape in shapes])
@@ -29,7 +34,7 @@ class Soap(torch.optim.Optimizer):
         self._batches = [torch.stack(matrices) for matrices in by_shape.values()]
 
     @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
+    def step(self) -> None:
         assert self._vector.grad is not None
         state = self.state[self._vector]
         step = int(state.setdefault("step", torch.zeros((), dtype=torch.long)).add_(1))

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import nullcontext
+from typing import Any
 
 import numpy as np
 import torch
@@ -37,7 +38,7 @@ class Updater:
         self._vector = nn.Parameter(parameters_to_vector(self._parameters).detach())
         vector_to_parameters(self._vector.detach(), self._parameters)
         self._replica = cluster.replicate(objective)
-        self._optimiser = (
+        self._optimiser: Any = (
             Soap(self._vector, [parameter.shape for parameter in self._parameters])
             if config.optimiser == "soap"
             else torch.optim.Adam([self._vector], fused=True)
@@ -80,7 +81,7 @@ class Updater:
     def restore(self, state: dict[str, Tensor]) -> None:
         self.objective.load_state_dict(under("networks/", state))
         moments = under(f"{self._config.optimiser}/", state)
-        self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": {0: moments}})
+        self._optimiser.state[self._vector] = {key: x.to(self._vector.device, copy=True) for key, x in moments.items()}
         scaler = {key: x.item() for key, x in under("scaler/", state).items()}
         self._scaler.load_state_dict(self._scaler.state_dict() | scaler)
 
