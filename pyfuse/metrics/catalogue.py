@@ -31,7 +31,7 @@ METRICS = {
     "MI": Metric(statistics.mutual_information),
     "CC": Metric(statistics.correlation, 1, "an image is flat"),
     "SCD": Metric(statistics.correlation_of_differences, 1, "a source is flat, or the fusion copies one"),
-    "VIF": Metric(fidelity.visual_information, 41, "a source is flat"),
+    "VIF": Metric(fidelity.visual_information, fidelity.SMALLEST_VIF_SIDE, "a source is flat"),
     "Qabf": Metric(edges.edge_transfer, 1, "neither source has an edge"),
     "Nabf": Metric(edges.edge_artefacts, 2),
     "SSIM": Metric(fidelity.structural_similarity, 11),

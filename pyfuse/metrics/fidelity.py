@@ -9,13 +9,18 @@ from pyfuse.ops.filters import gaussian_taps
 from pyfuse.ops.shrink import shrink
 from pyfuse.ops.window_sums import vif_sums
 
+VIF_WINDOWS = {side: gaussian_taps(side, side / 5) for side in (17, 9, 5, 3)}
+"""Each scale's taps by their count, finest first. They also smooth the scale before, to halve it."""
+SMALLEST_VIF_SIDE = 41
+
 
 def visual_information(triples: Triples) -> Tensor:
     """Pixel-domain VIF (Sheikh and Bovik 2006), summed over the two sources."""
     images = triples.images
-    sums = vif_sums(images, 17, triples.convention.vif_saturates)
-    for side in (9, 5, 3):
-        images = shrink(images, [gaussian_taps(side, side / 5)])
+    finest, *coarser = VIF_WINDOWS
+    sums = vif_sums(images, finest, triples.convention.vif_saturates)
+    for side in coarser:
+        images = shrink(images, [VIF_WINDOWS[side]])
         sums = sums + vif_sums(images, side, False)
     kept, held = sums.chunk(2, 1)
     return (kept / held.masked_fill(held == 0, 1)).masked_fill(held == 0, triples.convention.vif_of_flat).sum(1)

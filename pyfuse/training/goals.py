@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pyfuse.losses import detail_loss
-from pyfuse.ops.filters import along, gaussian_taps
+from pyfuse.metrics.fidelity import VIF_WINDOWS
+from pyfuse.ops.filters import along
 
 GAIN = 1.25
 """Of local contrast over the stronger source's, since the weaker one's detail now competes with it."""
@@ -63,8 +64,8 @@ def vif_loss(fused: Tensor, ir: Tensor, vi: Tensor) -> Tensor:
     """
     sources, result = (255 * x.flatten(0, 1) - 128 for x in (torch.stack([ir, vi], 2), fused.unsqueeze(2)))
     kept = held = fused.new_zeros(())
-    for side in (17, 9, 5, 3):
-        if side < 17:
+    for scale, side in enumerate(VIF_WINDOWS):
+        if scale:
             sources, result = _means(sources, side, 2), _means(result, side, 2)
         source_means, means = _means(sources, side), _means(result, side)
         source_variance = (_means(sources * sources, side) - source_means * source_means).relu()
@@ -80,7 +81,7 @@ def vif_loss(fused: Tensor, ir: Tensor, vi: Tensor) -> Tensor:
 def _means(images: Tensor, side: int, stride: int = 1) -> Tensor:
     """Over VIF's Gaussian windows. On crops, two matrix products are fastest, but their cost is cubic."""
     if max(images.shape[2:]) > _LONGEST_MATRIX_SIDE:
-        taps = gaussian_taps(side, side / 5)
+        taps = VIF_WINDOWS[side]
         return along(along(images, taps, -2, stride), taps, -1, stride)
     down, across = (_window_rows(length, side, images.device)[::stride] for length in images.shape[2:])
     return down @ images @ across.T
@@ -88,7 +89,7 @@ def _means(images: Tensor, side: int, stride: int = 1) -> Tensor:
 
 @lru_cache(maxsize=64)
 def _window_rows(length: int, side: int, device: torch.device) -> Tensor:
-    return along(torch.eye(length, device=device), gaussian_taps(side, side / 5), 0)
+    return along(torch.eye(length, device=device), VIF_WINDOWS[side], 0)
 
 
 def _mean(images: Tensor) -> Tensor:

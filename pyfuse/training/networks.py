@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from pyfuse.errors import InputError
+from pyfuse.metrics.fidelity import SMALLEST_VIF_SIDE
 from pyfuse.models import BCMFIFuse, Discriminator, FusionModel, load_model
 from pyfuse.models.checkpoint import ARCHITECTURES
 from pyfuse.ops.ssim import WINDOW
@@ -14,6 +15,8 @@ from pyfuse.training.bcmfifuse_objective import BCMFIFuseObjective
 from pyfuse.training.config import Config
 from pyfuse.training.gan_objective import DiscriminatorObjective, GeneratorObjective
 from pyfuse.training.objective import Objective
+
+_SMALLEST_SIDES = {"adversarial": Discriminator.smallest_side, "vif": SMALLEST_VIF_SIDE, "ssim": WINDOW, "contrast": 3}
 
 
 def new_model(config: Config, options: dict[str, Any]) -> FusionModel:
@@ -46,7 +49,7 @@ def objectives_for(model: FusionModel, config: Config) -> list[Objective]:
 
 def check_side(side: int, config: Config) -> None:
     """Raises InputError if a loss term cannot take images whose shorter side is `side`."""
-    for name, least in (("adversarial", Discriminator.smallest_side), ("vif", 41), ("ssim", WINDOW), ("contrast", 3)):
+    for name, least in _SMALLEST_SIDES.items():
         if name in config.weights and side < least:
             raise InputError(f"the {name} term needs a crop of {least} pixels or more, not {side}; or weight it 0")
 
