@@ -18,7 +18,8 @@ def pixel_information(triples: Triples) -> Tensor:
 
 
 def cosine_information(triples: Triples) -> Tensor:
-    return mean_information(_cosine_transform(_cosine_transform(triples.images.detach().mT).mT))
+    images = triples.images.detach().unbind(1)  # one at a time, to stay in cache
+    return mean_information(torch.stack([_cosine_transform(_cosine_transform(x.mT).mT) for x in images], 1))
 
 
 def wavelet_information(triples: Triples) -> Tensor:
