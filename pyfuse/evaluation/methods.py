@@ -15,8 +15,9 @@ from pyfuse.errors import InputError
 from pyfuse.evaluation.samples import eight_bit
 from pyfuse.inference.model import ModelSource, resolve_model
 from pyfuse.inference.pair import fuse_decoded
-from pyfuse.io import Pair, read_pair, read_visible
+from pyfuse.io import Pair, read_pair
 from pyfuse.io.pairing import find_results
+from pyfuse.metrics import read_levels
 from pyfuse.models import shipped_models
 
 Specs = Iterable[str | os.PathLike[str]] | Mapping[str, ModelSource]
@@ -70,7 +71,7 @@ class _Folder(Method):
         if pair in self.missing:
             raise InputError(self.missing[pair])
         (path,) = self._paths[pair]
-        fused = read_visible(path)
+        fused = read_levels(path, "fused")
         height, width = self._read(pair.ir, pair.vi)[0].shape
         if fused.shape[:2] != (height, width):
             raise InputError(f"{path}: is {fused.shape[1]}x{fused.shape[0]} but its sources are {width}x{height}")

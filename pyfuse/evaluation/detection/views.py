@@ -6,6 +6,7 @@ import numpy as np
 
 from pyfuse.errors import InputError
 from pyfuse.evaluation.methods import Method
+from pyfuse.evaluation.samples import eight_bit
 from pyfuse.io import Pair, read_infrared, read_visible
 
 View = Callable[[Pair], np.ndarray]
@@ -13,15 +14,11 @@ View = Callable[[Pair], np.ndarray]
 
 def views_of(methods: Sequence[Method]) -> dict[str, View]:
     views: dict[str, View] = {
-        "infrared": lambda pair: _levels(read_infrared(pair.ir)),
-        "visible": lambda pair: _levels(read_visible(pair.vi)),
+        "infrared": lambda pair: eight_bit(read_infrared(pair.ir)),
+        "visible": lambda pair: eight_bit(read_visible(pair.vi)),
     }
     for method in methods:
         if method.name in views:
             raise InputError(f"a source is already called {method.name}; name the method, as in LABEL=FOLDER")
         views[method.name] = method.picture
     return views
-
-
-def _levels(picture: np.ndarray) -> np.ndarray:
-    return np.rint(picture * 255).astype(np.uint8)
