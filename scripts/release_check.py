@@ -4,14 +4,23 @@ python -m scripts.release_check WORK_FOLDER [installs] [sanitizers]
 """
 
 import argparse
+import fnmatch
 import os
+import platform
 import shutil
 import subprocess
 import sys
+import tomllib
+from collections.abc import Iterator
 from pathlib import Path
+from zipfile import ZipFile
 
 ROOT = Path(__file__).resolve().parents[1]
-TORCHES = ("2.9.0", "2.13.0")  # the oldest that pyproject.toml allows, and CI's
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+OLDEST_PYTHON = PROJECT["requires-python"].removeprefix(">=")
+(OLDEST_TORCH,) = (line.removeprefix("torch>=") for line in PROJECT["dependencies"] if line.startswith("torch>="))
+CI_TORCH = "2.13.0"
+TEST_TOOLS = "pytest", "pybind11"
 KERNEL_TESTS = "match_the_reference or strides or stride_zero or nan_in or thread_count or input_rounded"
 
 
@@ -21,12 +30,16 @@ def run(*command: object, cwd: Path, **environment: str) -> None:
     subprocess.run(list(map(str, command)), cwd=cwd, env=inherited | environment, check=True)
 
 
-def python_with(torch: str, work: Path) -> Path:
-    python = work / f"torch-{torch}" / "bin" / "python"
+def python_with(requirement: str, environment: Path) -> Path:
+    python = environment / "bin" / "python"
     if not python.exists():
-        run(sys.executable, "-m", "venv", python.parents[1], cwd=work)
-    run(python, "-m", "pip", "install", "-q", f"torch=={torch}", "build", "pytest", "pybind11", cwd=work)
+        run(sys.executable, "-m", "venv", environment, cwd=environment.parent)
+    run(python, "-m", "pip", "install", "-q", requirement, cwd=environment.parent)
     return python
+
+
+def python_with_torch(version: str, work: Path) -> Path:
+    return python_with(f"torch=={version}", work / f"torch-{version}")
 
 
 def wheel_of(source: object, folder: Path, **environment: str) -> Path:
@@ -42,30 +55,51 @@ def install(python: Path, wheel: Path) -> None:
     run(python, "-m", "pip", "install", "-q", wheel, cwd=wheel.parent)
 
 
+def built_wheels(work: Path) -> Iterator[tuple[Path, bool]]:
+    """From an sdist and from a git URL, each without nvcc and with it, and whether it was there."""
+    clone = work / "clone"  # a working tree's leftovers could hide what the manifest lacks
+    shutil.rmtree(clone, ignore_errors=True)
+    run("git", "clone", "-q", ROOT, clone, cwd=work)
+    run(python_with("build", work / "builder"), "-m", "build", "-q", "--sdist", clone, cwd=work)
+    (sdist,) = (clone / "dist").iterdir()
+    for name, source in (("sdist", sdist), ("git", f"git+{clone.as_uri()}")):
+        # With PYFUSE_CUDA empty, the build looks for nvcc as it does for a user.
+        yield wheel_of(source, work / f"{name}-cpu", PYFUSE_CUDA="", CUDACXX=str(work / "no-nvcc")), False
+        yield wheel_of(source, work / f"{name}-cuda", PYFUSE_CUDA="", TORCH_CUDA_ARCH_LIST="9.0"), True
+
+
+def check_contents(wheel: Path, with_cuda: bool) -> None:
+    with ZipFile(wheel) as archive:
+        names = archive.namelist()
+    expected = {"pyfuse/py.typed": True, "*/LICENSE": True, "_pyfuse_native.*": True, "_pyfuse_cuda.*": with_cuda}
+    for pattern, wanted in expected.items():
+        if bool(fnmatch.filter(names, pattern)) != wanted:
+            raise SystemExit(f"{wheel} {'lacks' if wanted else 'holds'} {pattern}")
+
+
 def installs(work: Path) -> None:
-    """An sdist without nvcc, and a git URL with it. Each one's wheel then serves both torch versions."""
-    pythons = [python_with(torch, work) for torch in TORCHES]
-    shutil.rmtree(work / "sdist", ignore_errors=True)
-    run(pythons[-1], "-m", "build", "-q", "--sdist", "-o", work / "sdist", ROOT, cwd=work)
-    (sdist,) = (work / "sdist").iterdir()
-    wheels = (
-        wheel_of(sdist, work / "cpu", PYFUSE_CUDA="0"),
-        wheel_of(f"git+{ROOT.as_uri()}", work / "cuda", PYFUSE_CUDA="1", TORCH_CUDA_ARCH_LIST="9.0"),
-    )
-    for python in pythons:
-        for wheel in wheels:
+    """On the oldest Python, every wheel serves both the oldest torch and CI's."""
+    if not platform.python_version().startswith(f"{OLDEST_PYTHON}."):
+        raise SystemExit(f"run this with Python {OLDEST_PYTHON}, the oldest that pyproject.toml allows")
+    pythons = [python_with_torch(torch, work) for torch in (OLDEST_TORCH, CI_TORCH)]
+    for wheel, with_cuda in built_wheels(work):
+        check_contents(wheel, with_cuda)
+        for python in pythons:
             install(python, wheel)
             for command in ("doctor", "demo"):
-                run(python, "-m", "pyfuse", command, cwd=work, PYFUSE_BACKEND="native")
-        run(python, "-c", "import _pyfuse_cuda", cwd=work)
+                run(python.with_name("pyfuse"), command, cwd=work, PYFUSE_BACKEND="native")
+            if with_cuda:
+                run(python, "-c", "import _pyfuse_cuda", cwd=work)
+    # The tests' packages come last, or they could stand in for a dependency that is not declared.
+    run(pythons[0], "-m", "pip", "install", "-q", *TEST_TOOLS, "scipy", "scikit-image", "pytorch-msssim", cwd=work)
     quick = "tests/nn", "tests/losses", "tests/metrics/test_values.py", "tests/training/test_objectives.py"
-    run(pythons[0], "-m", "pip", "install", "-q", "scipy", "scikit-image", "pytorch-msssim", cwd=work)
-    run(pythons[0], "-m", "pytest", "-q", "-k", "not emulated", *quick, cwd=ROOT)
+    run(pythons[0], "-m", "pytest", "-q", "-k", "not emulated", *quick, "tests/training/test_resume.py", cwd=ROOT)
 
 
 def sanitizers(work: Path) -> None:
     """Kernels' scratch memory comes in large pieces, so AddressSanitizer guards tensors and stacks but not that."""
-    python = python_with(TORCHES[-1], work)
+    python = python_with_torch(CI_TORCH, work)
+    run(python, "-m", "pip", "install", "-q", *TEST_TOOLS, cwd=work)
     flags = "-fsanitize=address,undefined -fno-sanitize-recover=all"
     install(python, wheel_of(ROOT, work / "sanitized", PYFUSE_CUDA="0", CXXFLAGS=flags, CMAKE_BUILD_TYPE="MinSizeRel"))
     libraries = (
