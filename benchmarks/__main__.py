@@ -1,8 +1,9 @@
-"""Runs the benchmarks, prints Markdown tables, and exits with 1 if a target is missed."""
+"""Runs the benchmarks, prints Markdown tables, and exits with 1 if a target is missed or a contender disagrees."""
 
 import argparse
 import json
 import logging
+import sys
 import warnings
 from functools import partial
 from importlib.metadata import version
@@ -28,7 +29,7 @@ def parse() -> argparse.Namespace:
     )
     parser.add_argument("--only", action="append", metavar="NAME", help="one workload, such as HPDCB; repeatable")
     parser.add_argument("--shape", type=int, nargs=3, metavar=("N", "H", "W"), help="instead of each suite's own")
-    parser.add_argument("--width", type=int, default=16, help="channels; the generator gets twice as many")
+    parser.add_argument("--width", type=int, default=16, help="channels; at 16, the generator gets its own 32")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7, choices=range(2, 100), metavar="COUNT")
     parser.add_argument("--json", type=Path, help="write every timing here")
@@ -58,7 +59,7 @@ def run_suite(suite: str, args: argparse.Namespace) -> list[dict[str, Any]]:
             continue
         row = run(args.rounds)
         if args.shape or (args.width, args.threads) != (16, 2):
-            row["target"] = None
+            row["target"] = (1.5 if args.width <= 32 else 1.1) if suite in ("inference", "training") else None
         row["missed"] = row["speedup"] < (row["target"] or 0)
         times = dict(row["times"])
         ours, rival = times.pop(row["ours"]), times.pop(row["fastest_rival"])
@@ -71,6 +72,8 @@ def run_suite(suite: str, args: argparse.Namespace) -> list[dict[str, Any]]:
             row["target"] and f"{row['target']}x{' MISSED' * row['missed']}",
             "; ".join(f"{name}: {time['ms']:.1f}" for name, time in times.items()),
         )
+        for message in row.setdefault("disagreeing", []):
+            print(message, file=sys.stderr)
         rows.append(row)
     return rows
 
@@ -99,7 +102,7 @@ def main() -> int:
     }
     if args.json:
         args.json.write_text(json.dumps({"machine": setup, **results}, indent=1) + "\n")
-    return int(any(row["missed"] for rows in results.values() for row in rows))
+    return int(any(row["missed"] or row.get("disagreeing") for rows in results.values() for row in rows))
 
 
 if __name__ == "__main__":

@@ -56,7 +56,7 @@ def time_calls(name: str, ir: np.ndarray, vi: np.ndarray) -> str:
     model = pyfuse.load_model(name)
     tensors = torch.rand(2, 1, 1, *ir.shape)
     calls = lambda: pyfuse.fuse(ir, vi, model), lambda: model(*tensors)
-    rounds = [[seconds(call) for call in calls] for _ in range(2 if ir.size > 2e6 else 16)][1:]
+    rounds = [[seconds(call) for call in calls] for _ in range(6 if ir.size > 2e6 else 22)][1:]
     whole, bare = (1000 * statistics.median(times) for times in zip(*rounds, strict=True))
     return f"{whole:.1f} ({bare:.1f})"
 

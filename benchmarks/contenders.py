@@ -144,7 +144,7 @@ def _runtimes(workload: Workload) -> list[Contender]:
     precision = "bf16" if workload.autocast else "f32"  # ONNX Runtime has no bfloat16 convolution on the CPU
     settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": precision, "PERFORMANCE_HINT": "LATENCY"}
     request = core.compile_model(core.read_model(graph), "CPU", settings).create_infer_request()
-    return [
-        Contender("ONNX Runtime", lambda: session.run(None, feed)),
-        Contender("OpenVINO", lambda: request.infer(arrays, share_inputs=True, share_outputs=True).to_tuple()),
-    ]
+    found = [Contender("OpenVINO", lambda: request.infer(arrays, share_inputs=True, share_outputs=True).to_tuple())]
+    if "ONEDNN_MAX_CPU_ISA" not in os.environ:  # nothing holds ONNX Runtime to an older instruction set
+        found.append(Contender("ONNX Runtime", lambda: session.run(None, feed)))
+    return found

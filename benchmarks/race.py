@@ -3,7 +3,7 @@
 import statistics
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,8 +27,8 @@ def _relative_error(got: Sequence[Any], want: Sequence[torch.Tensor]) -> float:
     return float((got - want).norm() / want.norm())
 
 
-def check(workload: Workload, entrants: list[Contender], setting: Any) -> float:
-    """The largest relative error of any entrant's outputs from eager PyTorch's in float32 under `setting`."""
+def judge(workload: Workload, setting: Any) -> Callable[[Contender], float]:
+    """Checks an entrant against eager PyTorch in float32 under `setting`, and gives its outputs' relative error."""
     output_tolerance, gradient_tolerance = BFLOAT16_TOLERANCES if workload.autocast else FLOAT32_TOLERANCES
     if workload.autocast and workload.step:
         # FR normalises pooled features across the batch, and those of noise differ by less than bfloat16 resolves.
@@ -40,16 +40,28 @@ def check(workload: Workload, entrants: list[Contender], setting: Any) -> float:
     outputs = len(want) - workload.backward * (
         sum(x.requires_grad for x in workload.inputs) + len(list(workload.module.parameters()))
     )
-    worst = 0.0
-    for entrant in entrants:
+
+    def check(entrant: Contender) -> float:
         with entrant.setting():
             got = entrant.run()
         error = _relative_error(got[:outputs], want[:outputs])
         gradient_error = _relative_error(got[outputs:], want[outputs:]) if workload.backward else 0.0
         if not (error <= output_tolerance and gradient_error <= gradient_tolerance):
             raise Disagreement(f"{workload.name}: {entrant.name} is off by {error:.1e}, gradients {gradient_error:.1e}")
-        worst = max(worst, error)
-    return worst
+        return error
+
+    return check
+
+
+def _disagreeing(workload: Workload, rivals: list[Contender]) -> list[str]:
+    """A rival that is off fails the run, but still races: leaving it out could only flatter pyfuse."""
+    found, check = [], judge(workload, contenders.plain_pytorch)
+    for rival in rivals:
+        try:
+            check(rival)
+        except Disagreement as error:
+            found.append(str(error))
+    return found
 
 
 def summarise(times: list[float]) -> dict[str, float]:
@@ -76,14 +88,15 @@ def time_in_turns(entrants: list[Contender], rounds: int) -> dict[str, dict[str,
 def race(workload: Workload, rounds: int) -> dict[str, Any]:
     theirs = replace(workload, module=workload.rival_module or workload.module)
     ours, rivals = contenders.ours(workload), contenders.rivals(theirs)
-    error = check(workload, ours, contenders.reference)
-    check(theirs, rivals, contenders.plain_pytorch)
+    error = max(map(judge(workload, contenders.reference), ours))
+    disagreeing = _disagreeing(theirs, rivals)
     shape = "x".join(map(str, workload.inputs[0].shape))
     return {
         "name": workload.name,
         "input": shape,
         "target": workload.target,
         "error": error,
+        "disagreeing": disagreeing,
         **standings(ours, rivals, rounds),
     }
 

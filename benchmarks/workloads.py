@@ -69,7 +69,7 @@ class PaperLoss(nn.Module):
 
 
 def inference(width: int, shape: Shape = (1, 480, 640)) -> list[Workload]:
-    model = BCMFIFuse(width).eval()
+    model, generator = BCMFIFuse(width).eval(), TwoBranchGenerator(32 if width == 16 else width)
     return [
         Workload("BCMFIFuse", model, _maps(2, 1, shape), 3),
         *([Workload("BCMFIFuse, bfloat16", model, _maps(2, 1, shape), 2, autocast=True)] if has_bfloat16() else []),
@@ -79,7 +79,7 @@ def inference(width: int, shape: Shape = (1, 480, 640)) -> list[Workload]:
         Workload("CMFC", CMFC(width).eval(), _maps(2, width, shape), 2),
         Workload("FFB", FFB(width).eval(), _maps(2, width, shape), 2),
         Workload("Conv3x3", Conv3x3(width, width, 0.2).eval(), _maps(1, width, shape), 1.5),
-        Workload("TwoBranchGenerator", TwoBranchGenerator(2 * width).eval(), _maps(2, 1, shape), 1.5),
+        Workload("TwoBranchGenerator", generator.eval(), _maps(2, 1, shape), 1.5),
     ]
 
 
@@ -93,7 +93,7 @@ def training(width: int, shape: Shape = (8, 128, 128)) -> list[Workload]:
         block("HPDCB", HPDCB(width, width), 1),
         block("CMFC", CMFC(width), 2),
         block("FFB", FFB(width), 2),
-        Workload("FR", FR(width), _maps(1, width, shape, 1), backward=True),
+        Workload("FR", FR(width), _maps(1, width, shape, 1), 1.5, backward=True),
         block("Conv3x3", Conv3x3(width, width, 0.2), 1),
     ]
 

@@ -11,7 +11,7 @@ from benchmarks import contenders
 from benchmarks.contenders import Contender
 from benchmarks.gpu.devices import Device
 from benchmarks.gpu.table import COPY_SHARE_TARGET, Row
-from benchmarks.race import check, summarise
+from benchmarks.race import judge, summarise
 from benchmarks.workloads import Shape, Workload
 
 OURS = "pyfuse"
@@ -48,7 +48,7 @@ def race(row: Row, shape: Shape, device: Device, copy_gb_s: float) -> dict[str, 
     for entrant in recorded:
         truth = contenders.reference if entrant.name == OURS else contenders.plain_pytorch
         with _noting_failure(entrant.name, failures):
-            errors[entrant.name] = check(workload, [entrant], truth)
+            errors[entrant.name] = judge(workload, truth)(entrant)
     times = time_in_turns([entrant for entrant in recorded if entrant.name not in failures], device)
     found = {"input": "x".join(map(str, workload.inputs[0].shape)), "times": times, "errors": errors}
     return found | ({"failures": failures} if failures else _compare(row, workload, times, copy_gb_s))

@@ -1,0 +1,93 @@
+"""Races every block and model at sizes, widths and thread counts other than the headline's, each in its own process.
+
+It exits with 1 if a cell is missed or a contender disagrees.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.report import print_head, print_row
+
+HELD_TO_AVX2 = {"PYFUSE_ISA": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
+BLOCKS = ("HPDCB", "CMFC", "FFB", "Conv3x3")
+NAMES = {"inference": ("BCMFIFuse", "TwoBranchGenerator", *BLOCKS), "training": ("BCMFIFuse", *BLOCKS, "FR")}
+# Of float32 maps that the hungriest rival holds at once, which tells what fits in 4 GiB.
+MAPS_ALIVE = {("training", "BCMFIFuse"): 110, ("training", "FR"): 16, ("training", "HPDCB"): 16}
+
+
+class Setting(NamedTuple):
+    batch: int
+    height: int
+    columns: int
+    width: int
+    threads: int = 2
+    avx2: bool = False
+
+    def __str__(self) -> str:
+        extras = ", one thread" * (self.threads == 1) + ", AVX2" * self.avx2
+        return f"{self.batch} of {self.columns}x{self.height}, width {self.width}{extras}"
+
+    def fits(self, suite: str, name: str) -> bool:
+        if name == "FR" and self.batch == 1:  # it normalises over the batch
+            return False
+        return 4 * self.batch * self.height * self.columns * self.width * MAPS_ALIVE.get((suite, name), 12) <= 4 << 30
+
+
+# Every value of each factor comes up; their whole product would take a day.
+SETTINGS = [
+    Setting(1, 60, 80, 16),
+    Setting(16, 60, 80, 24, threads=1),
+    Setting(16, 60, 80, 64),
+    Setting(1, 501, 333, 8, threads=1),
+    Setting(1, 501, 333, 32),
+    Setting(1, 501, 333, 24, avx2=True),
+    Setting(1, 1024, 1280, 24),
+    Setting(1, 2160, 3840, 8),
+]
+
+
+def run(setting: Setting, suite: str) -> dict[str, Any]:
+    names = [name for name in NAMES[suite] if setting.fits(suite, name)]
+    if not names:
+        return {suite: []}
+    with tempfile.TemporaryDirectory() as folder:
+        results = Path(folder, "results.json")
+        options = ["--suite", suite, "--shape", *setting[:3], "--width", setting.width, "--threads", setting.threads]
+        options += ["--rounds", 3, "--json", results, *(f"--only={name}" for name in names)]
+        command = [sys.executable, "-m", "benchmarks", *map(str, options)]
+        subprocess.run(command, env=os.environ | (HELD_TO_AVX2 if setting.avx2 else {}), stdout=subprocess.DEVNULL)
+        return json.loads(results.read_text())
+
+
+def cell(row: dict[str, Any] | None) -> str:
+    if row is None:
+        return ""
+    return (f"**{row['speedup']:.2f}**" if row["missed"] else f"{row['speedup']:.2f}") + "†" * bool(row["disagreeing"])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
+    parser.add_argument("--json", type=Path, help="write every timing here")
+    path = parser.parse_args().json
+    results: dict[str, dict[str, Any]] = {str(setting): {} for setting in SETTINGS}
+    failed = False
+    for suite, names in NAMES.items():
+        print_head(f"{suite}: speed-ups, bold if missed", "", *names)
+        for setting in SETTINGS:
+            results[str(setting)] |= run(setting, suite)
+            rows = {row["name"]: row for row in results[str(setting)][suite]}
+            failed |= any(row["missed"] or row["disagreeing"] for row in rows.values())
+            print_row(setting, *(cell(rows.get(name)) for name in names))
+            if path:
+                path.write_text(json.dumps(results, indent=1) + "\n")
+    return int(failed)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
