@@ -3,10 +3,10 @@
 
 #include "buffer.h"
 
-PYFUSE_DECLARE_KERNELS(baseline)
+PYFUSE_DECLARE_CPU_KERNELS(baseline)
 #ifdef __x86_64__
-PYFUSE_DECLARE_KERNELS(avx2)
-PYFUSE_DECLARE_KERNELS(avx512)
+PYFUSE_DECLARE_CPU_KERNELS(avx2)
+PYFUSE_DECLARE_CPU_KERNELS(avx512)
 #endif
 #ifdef PYFUSE_BFLOAT16
 namespace pyfuse::bfloat16 {
@@ -30,16 +30,58 @@ struct Runner {
   }
 };
 
+// Whether the dispatcher would hand the tensor to a CPU kernel as it is, and autograd would not record it.
+bool is_plain(py::handle tensor, bool grad_enabled) {
+  static const py::handle kTensor = py::object(py::module_::import("torch").attr("Tensor")).release(),
+                          kParameter = py::object(py::module_::import("torch.nn").attr("Parameter")).release(),
+                          kOnCpu = interned("is_cpu"), kNegated = interned("is_neg"),
+                          kWanted = interned("requires_grad");
+  const py::handle type = py::type::handle_of(tensor);
+  return (type.is(kTensor) || type.is(kParameter)) && !(grad_enabled && tensor.attr(kWanted).ptr() == Py_True) &&
+         tensor.attr(kOnCpu).ptr() == Py_True && call_method(tensor, kNegated).ptr() == Py_False;
+}
+
+template <class T>
+py::bytes as_bytes(const std::vector<T>& items) {
+  return {reinterpret_cast<const char*>(items.data()), items.size() * sizeof(T)};
+}
+
+// For lists of tensors: all their shapes and types as a key, and then each list's Arrays. None unless all are plain.
+py::object read_plain(const py::tuple& lists, bool grad_enabled) {
+  py::tuple read(lists.size() + 1);
+  std::vector<Array> arrays;
+  std::vector<Index> key;
+  arrays.reserve(16), key.reserve(256);
+  try {
+    for (size_t list = 0; list < lists.size(); ++list, arrays.clear()) {
+      for (const py::handle tensor : py::list(lists[list])) {
+        if (!is_plain(tensor, grad_enabled)) return py::none();
+        Index dimensions;
+        const Array& array = arrays.emplace_back(to_array(tensor, &dimensions));
+        if (!array && array.batch() > 0) return py::none();  // such as autograd's zeros, which have no memory
+        key.insert(key.end(),
+                   {dimensions, Index(array.type), array.size[0], array.size[1], array.size[2], array.size[3]});
+      }
+      read[list + 1] = as_bytes(arrays);
+    }
+  } catch (const std::exception&) {  // a sparse or an integer tensor, say, which the long way deals with
+    return py::none();
+  }
+  read[0] = as_bytes(key);
+  return read;
+}
+
 }  // namespace
 }  // namespace pyfuse
 
-#define BIND_TARGET(name, usable)                     \
-  if (usable) {                                       \
-    namespace kernels = pyfuse::name;                 \
-    py::module_ target = module.def_submodule(#name); \
-    PYFUSE_BIND_KERNELS                               \
-    PYFUSE_SHORTCUTS(PYFUSE_BIND_FORWARD)             \
-    instruction_sets.append(#name);                   \
+#define BIND_TARGET(name, usable)                      \
+  if (usable) {                                        \
+    namespace kernels = pyfuse::name;                  \
+    py::module_ target = module.def_submodule(#name);  \
+    PYFUSE_BIND_KERNELS                                \
+    PYFUSE_CPU_OPS(PYFUSE_BIND_FORWARD)                \
+    PYFUSE_CPU_OPS_WITH_BACKWARD(PYFUSE_BIND_BACKWARD) \
+    instruction_sets.append(#name);                    \
   }
 
 PYBIND11_MODULE(_pyfuse_native, module) {
@@ -58,6 +100,7 @@ PYBIND11_MODULE(_pyfuse_native, module) {
     PYFUSE_BIND_FORWARD(bfloat16_hpdcb, Pooled<Hpdcb>)
   }
 #endif
+  module.def("read_plain", read_plain);
   module.attr("instruction_sets") = instruction_sets;
   module.attr("sources") = PYFUSE_SOURCES;
 #ifdef _OPENMP

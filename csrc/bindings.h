@@ -24,31 +24,48 @@ inline Type to_type(py::handle dtype) {
   return Type(found - kKnown.begin());
 }
 
-inline Array to_array(py::handle tensor) {
-  static const py::handle kShape = PyUnicode_InternFromString("shape"), kStride = PyUnicode_InternFromString("stride"),
-                          kData = PyUnicode_InternFromString("data_ptr"), kType = PyUnicode_InternFromString("dtype");
-  const py::tuple size = tensor.attr(kShape), stride = tensor.attr(kStride)();
-  if (size.size() > 4) throw py::value_error("a kernel takes at most four dimensions");
+inline py::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
+
+// pybind11's own way makes a bound method and a tuple, and a model reads hundreds of tensors a call.
+inline py::object call_method(py::handle object, py::handle name) {
+  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), name.ptr());
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+inline Array to_array(py::handle tensor, Index* dimensions = nullptr) {
+  static const py::handle kShape = interned("shape"), kStride = interned("stride"), kData = interned("data_ptr"),
+                          kType = interned("dtype");
+  const py::tuple size = tensor.attr(kShape), stride = call_method(tensor, kStride);
+  const Index count = PyTuple_GET_SIZE(size.ptr());
+  if (count > 4) throw py::value_error("a kernel takes at most four dimensions");
   Array array{nullptr, {1, 1, 1, 1}, {}, to_type(tensor.attr(kType))};
-  for (size_t axis = 0; axis < size.size(); ++axis) {
-    array.size[axis] = size[axis].cast<Index>();
-    array.stride[axis] = stride[axis].cast<Index>();
+  for (Index axis = 0; axis < count; ++axis) {
+    array.size[axis] = PyLong_AsSsize_t(PyTuple_GET_ITEM(size.ptr(), axis));
+    array.stride[axis] = PyLong_AsSsize_t(PyTuple_GET_ITEM(stride.ptr(), axis));
   }
-  if (array.size[0] > 0) array.data = reinterpret_cast<void*>(tensor.attr(kData)().cast<uintptr_t>());
+  if (array.size[0] > 0) array.data = PyLong_AsVoidPtr(call_method(tensor, kData).ptr());
+  if (PyErr_Occurred()) throw py::error_already_set();
+  if (dimensions) *dimensions = count;
   return array;
 }
 
-// Fills a struct of arrays in order. Any that the list does not reach stay unused.
+// Fills a struct of arrays in order, from a list of tensors or from Arrays as bytes. Any past their end stay unused.
 template <class Arrays>
-Arrays unpack(const py::list& tensors) {
+Arrays unpack(py::handle tensors) {
   std::array<Array, sizeof(Arrays) / sizeof(Array)> flat{};
-  for (size_t i = 0; i < tensors.size(); ++i) flat.at(i) = to_array(tensors[i]);
+  if (py::isinstance<py::bytes>(tensors)) {
+    std::memcpy(flat.data(), PyBytes_AS_STRING(tensors.ptr()), std::min(sizeof flat, py::len(tensors)));
+  } else {
+    size_t index = 0;
+    for (const py::handle tensor : tensors.cast<py::list>()) flat.at(index++) = to_array(tensor);
+  }
   Arrays arrays;
   std::memcpy(&arrays, flat.data(), sizeof arrays);
   return arrays;
 }
 
-inline Options to_options(const py::list& values) {
+inline Options to_options(const py::sequence& values) {
   Options options{};
   for (size_t i = 0; i < std::min(values.size(), std::size(options.values)); ++i)
     options.values[i] = values[i].cast<float>();
@@ -63,15 +80,15 @@ struct Binder {
   using Context = typename Runner::Context;
 
   static void forward(py::module_& module, const char* name, void (*kernel)(const In&, const Out&, const Context&)) {
-    module.def(name, [kernel](py::list in, py::list out, py::list options, py::object setting) {
+    module.def(name, [kernel](py::object in, py::list out, py::sequence options, py::object setting) {
       Runner(to_options(options), setting).run(kernel, unpack<In>(in), unpack<Out>(out));
     });
   }
 
   static void backward(py::module_& module, const char* name,
                        void (*kernel)(const In&, const Out&, const Out&, const In&, const Context&)) {
-    module.def(name, [kernel](py::list in, py::list out, py::list grad_out, py::list grad_in, py::list options,
-                              py::object setting) {
+    module.def(name, [kernel](py::object in, py::object out, py::object grad_out, py::list grad_in,
+                              py::sequence options, py::object setting) {
       Runner(to_options(options), setting)
           .run(kernel, unpack<In>(in), unpack<Out>(out), unpack<Out>(grad_out), unpack<In>(grad_in));
     });

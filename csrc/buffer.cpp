@@ -57,7 +57,7 @@ Buffer::~Buffer() {
   live_bytes -= bytes_;
   idle.push_front({data_, bytes_});
   idle_bytes += bytes_;
-  trim_idle(kMostIdleBytes);
+  trim_idle(std::max(kMostIdleBytes, live_bytes));  // a pass over a large picture reuses its own maps
 }
 
 }  // namespace pyfuse

@@ -34,6 +34,34 @@ struct Conv3x3 {  // options: slope, dilation
   };
 };
 
+struct NormedConv3x3 {  // options: slope, eps
+  struct In {
+    Array x;
+    Conv conv, norm;
+    Array mean, variance, skip;
+  };
+  using Out = Conv3x3::Out;
+};
+
+struct BatchNorm {  // options: eps, whether a ReLU follows
+  struct In {
+    Array x;
+    Conv norm;
+  };
+  struct Out {
+    Array y, mean, variance;
+  };
+};
+
+struct SigmoidGate {
+  struct In {
+    Array x, local, channel;
+  };
+  struct Out {
+    Array y;
+  };
+};
+
 struct Hpdcb {
   static constexpr int kBranches = 3;  // of dilation 1, 2 and 3
   struct In {
@@ -120,6 +148,42 @@ struct Merge {
   };
   struct Out {
     Array y;
+  };
+};
+
+struct BlockMeans {  // options: side
+  struct In {
+    Array image;
+  };
+  struct Out {
+    Array means;
+  };
+};
+
+struct BlockMix {  // options: side
+  struct In {
+    Array ir, vi, changes;
+  };
+  struct Out {
+    Array fused;
+  };
+};
+
+struct UnitLuma {
+  struct In {
+    Array levels;
+  };
+  struct Out {
+    Array luma;
+  };
+};
+
+struct WithLuma {
+  struct In {
+    Array levels, luma, coverage;
+  };
+  struct Out {
+    Array levels;
   };
 };
 
@@ -217,11 +281,21 @@ struct Shrink {
   X(mef_ssim_sum, MefSsimSum)       \
   X(shrink, Shrink)
 
-// For inference on the CPU alone.
-#define PYFUSE_SHORTCUTS(X)      \
-  X(pooled_hpdcb, Pooled<Hpdcb>) \
-  X(pooled_gate, Pooled<Gate>)   \
-  X(spatial_gates, SpatialGates) \
+// These have no CUDA kernels.
+#define PYFUSE_CPU_OPS_WITH_BACKWARD(X) \
+  X(batch_norm, BatchNorm)              \
+  X(sigmoid_gate, SigmoidGate)
+
+#define PYFUSE_CPU_OPS(X)          \
+  PYFUSE_CPU_OPS_WITH_BACKWARD(X)  \
+  X(normed_conv3x3, NormedConv3x3) \
+  X(block_means, BlockMeans)       \
+  X(block_mix, BlockMix)           \
+  X(unit_luma, UnitLuma)           \
+  X(with_luma, WithLuma)           \
+  X(pooled_hpdcb, Pooled<Hpdcb>)   \
+  X(pooled_gate, Pooled<Gate>)     \
+  X(spatial_gates, SpatialGates)   \
   X(channel_gates, ChannelGates)
 
 #define PYFUSE_DECLARE_FORWARD(name, Op) void forward(const Op::In& in, const Op::Out& out, const Context& context);
@@ -231,6 +305,11 @@ struct Shrink {
 #define PYFUSE_DECLARE_KERNELS(target)              \
   namespace pyfuse::target {                        \
   PYFUSE_OPS(PYFUSE_DECLARE_FORWARD)                \
-  PYFUSE_SHORTCUTS(PYFUSE_DECLARE_FORWARD)          \
   PYFUSE_OPS_WITH_BACKWARD(PYFUSE_DECLARE_BACKWARD) \
+  }
+#define PYFUSE_DECLARE_CPU_KERNELS(target)              \
+  PYFUSE_DECLARE_KERNELS(target)                        \
+  namespace pyfuse::target {                            \
+  PYFUSE_CPU_OPS(PYFUSE_DECLARE_FORWARD)                \
+  PYFUSE_CPU_OPS_WITH_BACKWARD(PYFUSE_DECLARE_BACKWARD) \
   }

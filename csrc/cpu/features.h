@@ -24,6 +24,17 @@ PYFUSE_INLINE void for_each_run(const Patch& patch, Body body) {
   }
 }
 
+// Calls `body(run, block, the patch's number)` all over the map.
+template <class Body>
+void for_each_block(const Array& x, const Grid& grid, int threads, Body body) {
+  const int blocks = blocks_of(x.channels());
+  parallel_for(threads, grid.count(), [&](Index item, int) {
+    for_each_run(grid[item], [&](const Run& run) {
+      for (int block = 0; block < blocks; ++block) body(run, block, item);
+    });
+  });
+}
+
 inline void load_run(const Array& map, const Run& run, int block, Vec* to) {
   const float* from = map.at(run.image, block * kLanes, run.y, run.x);
   const Index channel_step = map.stride[1], pixel_step = map.stride[3];
@@ -72,6 +83,11 @@ PYFUSE_INLINE void store_run(const Array& map, const Run& run, int block, Value 
   } else {
     for (int i = 0; i < count; ++i) store(to + i * step, value(i), channels);
   }
+}
+
+// One block of a (C) array.
+inline Vec load_block(const Array& values, int block) {
+  return load_strided(values.at(block * kLanes), values.stride[0], values.batch() - block * kLanes);
 }
 
 // One block of an (N, C) array.

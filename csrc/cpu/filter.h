@@ -62,10 +62,68 @@ class alignas(64) Sites {
   const Tiling& tiling_;
 };
 
-// One thread's running sums of a filter's gradients, in the transformed space.
+// A copy of dense weights whose output channels lie side by side. Transposing is quicker than gathering them.
+inline Array with_outputs_adjacent(Scratch& scratch, const Array& weight) {
+  const int blocks = blocks_of(int(weight.batch()));
+  const Index span = weight.offset(0, weight.channels() - 1, weight.height() - 1, weight.width() - 1) + 1;
+  if (span > weight.channels() * weight.pixels()) return weight;
+  const Array row{weight.data, {1, weight.batch(), 1, span}, {0, weight.stride[0], 0, 1}, weight.type};
+  Vec *to = scratch.take(blocks * span), taps[kRun];
+  for_each_run(Patch{0, 0, 0, 1, int(span)}, [&](const Run& run) {
+    for (int block = 0; block < blocks; ++block) {
+      load_run(row, run, block, taps);
+      for (int i = 0; i < run.count; ++i) to[(run.x + i) * blocks + block] = taps[i];
+    }
+  });
+  Array copy = weight;
+  copy.data = to, copy.stride[0] = 1;
+  for (int axis = 1; axis < 4; ++axis) copy.stride[axis] *= blocks * kLanes;
+  return copy;
+}
+
+// Gives each thread transformed weights from `make`. Few are quicker made again than fetched from another core.
+template <class Make>
+auto weights_maker(int channels, Make make) {
+  constexpr int kMostOwnChannels = 64;
+  return [make, shared = channels > kMostOwnChannels ? std::optional(make()) : std::nullopt] {
+    return shared ? *shared : make();
+  };
+}
+
+// One thread's running sums of a filter's gradients, in the transformed space. Null if neither gradient is wanted.
 struct FilterSums {
-  Vec *weights, *bias;
+  Vec *weights = nullptr, *bias = nullptr;
+  int size = 0;
+
+  FilterSums() = default;
+  FilterSums(Scratch& scratch, const Conv& grad, int weight_count, int blocks) {
+    if (!grad.weight && !grad.bias) return;
+    size = weight_count + blocks, weights = scratch.zeros(size), bias = weights + weight_count;
+  }
+
+  void include(const FilterSums& other) const {
+    for (int i = 0; i < size; ++i) weights[i] += other.weights[i];
+  }
+
+  // From a panel that holds the sum of each site's gradients.
+  void include_bias(const Vec* panel, int blocks, int count) const {
+    for (int block = 0; block < blocks; ++block, panel += kPanelPitch) {
+      Vec even{}, odd{};
+      for (int t = 0; t + 1 < count; t += 2) even += panel[t], odd += panel[t + 1];
+      bias[block] += count % 2 ? even + odd + panel[count - 1] : even + odd;
+    }
+  }
+
+  void store_bias(const Array& grad) const {
+    if (grad) std::memcpy(grad.data, bias, sizeof(float) * grad.batch());
+  }
 };
+
+// Writes one tap of a block of output channels.
+inline void store_tap(const Array& weight, int block, int channel, int y, int x, Vec tap) {
+  for (int out = block * kLanes; out < std::min<Index>(weight.batch(), (block + 1) * kLanes); ++out)
+    *weight.at(out, channel, y, x) = tap[out % kLanes];
+}
 
 template <int Taps>
 class Filter {
@@ -77,7 +135,7 @@ class Filter {
         in_blocks_(blocks_of(in_)),
         out_blocks_(blocks_of(out_)),
         axis_(conv.weight.height() == 3 ? 2 : 3),
-        weights_(pack(scratch, conv.weight, 0)),
+        weights_(pack(scratch, with_outputs_adjacent(scratch, conv.weight), 0)),
         transposed_(with_transpose ? pack(scratch, conv.weight, 1) : nullptr),
         bias_(load_bias(scratch, conv)) {}
 
@@ -100,10 +158,8 @@ class Filter {
     }
   }
 
-  // Null if neither gradient is wanted.
   FilterSums new_sums(Scratch& scratch, const Conv& grad) const {
-    if (!grad.weight && !grad.bias) return {};
-    return {scratch.zeros(kComponents * sums_step()), scratch.zeros(out_blocks_)};
+    return {scratch, grad, kComponents * sums_step(), out_blocks_};
   }
 
   // Reads each output's gradient from `source(offset)`, and adds into `sums` and `grad_tile` unless they are null.
@@ -136,33 +192,18 @@ class Filter {
         correlate<Taps>(inputs.component(m), in_, grads.component(m), out_blocks_, count,
                         sums.weights + m * sums_step(), sites.ahead.stretch());
       }
-      for (int block = 0; block < out_blocks_; ++block) {  // component 1 is the sum of a site's four gradients
-        sums.bias[block] += total(grads.component(1) + block * kPanelPitch + Taps / 2, count);
-      }
+      sums.include_bias(grads.component(1) + Taps / 2, out_blocks_, count);
     }
   }
 
-  // Adds up `sums_of(worker)` over the workers, in order, and writes the gradients that are wanted.
-  template <class Workers, class SumsOf>
-  void store_gradients(const Workers& workers, SumsOf sums_of, const Conv& grad) const {
-    for (int block = 0; block < out_blocks_; ++block) {
-      const int lanes = std::min(kLanes, out_ - block * kLanes);
-      if (grad.bias) {
-        Vec bias{};
-        for (const auto& worker : workers) bias += sums_of(worker).bias[block];
-        store(grad.bias.at(block * kLanes), bias, lanes);
-      }
-      for (int i = 0; grad.weight && i < in_ * Taps; ++i) {
-        Vec taps[3] = {};
-        for (int m = 0; m < kComponents; ++m) {
-          Vec sum{};
-          for (const auto& worker : workers)
-            sum += sums_of(worker).weights[m * sums_step() + block * in_blocks_ * kLanes * Taps + i];
-          for (int j = 0; j < 3; ++j) taps[j] += kTapTransform[m][j] * sum;
-        }
-        for (int lane = 0; lane < lanes; ++lane) {
-          float* to = grad.weight.at(block * kLanes + lane, i / Taps, 0, i % Taps);
-          for (int j = 0; j < 3; ++j) to[j * grad.weight.stride[axis_]] = taps[j][lane];
+  void store_gradients(const FilterSums& sums, const Conv& grad) const {
+    sums.store_bias(grad.bias);
+    for (int block = 0; grad.weight && block < out_blocks_; ++block) {
+      for (int i = 0; i < in_ * Taps; ++i) {
+        const Six six = gather_six(sums.weights + block * in_blocks_ * kLanes * Taps + i, sums_step());
+        for (int j = 0; j < 3; ++j) {
+          store_tap(grad.weight, block, i / Taps, axis_ == 2 ? j : 0, axis_ == 2 ? i % Taps : j,
+                    transform_taps_transposed(six, j));
         }
       }
     }
@@ -170,12 +211,6 @@ class Filter {
 
  private:
   int sums_step() const { return out_blocks_ * in_blocks_ * kLanes * Taps; }
-
-  static Vec total(const Vec* values, int count) {
-    Vec even{}, odd{};
-    for (int t = 0; t + 1 < count; t += 2) even += values[t], odd += values[t + 1];
-    return count % 2 ? even + odd + values[count - 1] : even + odd;
-  }
 
   // Panel weights for each component, with the weight's `lane_axis` in the lanes.
   Vec* pack(Scratch& scratch, const Array& weight, int lane_axis) const {

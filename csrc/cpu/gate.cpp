@@ -15,12 +15,9 @@ PYFUSE_INLINE const Vec* gate_run(const Gate::In& in, const Array& y, const Run&
 }  // namespace
 
 void forward(const Gate::In& in, const Gate::Out& out, const Context& context) {
-  const Grid grid = bands(in.x.batch(), in.x);
-  parallel_for(context.threads, grid.count(), [&](Index item, int) {
+  for_each_block(in.x, bands(in.x.batch(), in.x), context.threads, [&](const Run& run, int block, Index) {
     Vec spare[kRun];
-    for_each_run(grid[item], [&](const Run& run) {
-      for (int block = 0; block < blocks_of(in.x.channels()); ++block) gate_run(in, out.y, run, block, spare);
-    });
+    gate_run(in, out.y, run, block, spare);
   });
 }
 

@@ -7,14 +7,20 @@ namespace {
 
 constexpr int kHalo = Hpdcb::kBranches;
 
-struct Branches {
+struct Filters {
+  Square square;
   std::vector<Filter<1>> rows, columns;
 
-  Branches(Scratch& scratch, const Hpdcb::In& in, bool for_backward) {
+  Filters(Scratch& scratch, const Hpdcb::In& in, bool for_backward) : square(scratch, in.square, for_backward) {
     for (const auto& branch : in.branch) {
       rows.emplace_back(scratch, branch.row, for_backward);
       columns.emplace_back(scratch, branch.column, for_backward);
     }
+  }
+
+  Filters with_panels(Scratch& scratch) && {
+    square = square.with_panels(scratch);
+    return std::move(*this);
   }
 
   void fill_middle(Sites& sites, const Patch& patch, int dilation, const Vec* x, Vec* middle) const {
@@ -46,6 +52,7 @@ void copy_active(const Tiling& tiling, const Array& map, const Patch& patch, Byt
 template <bool Training>
 void run_forward(const Hpdcb::In& in, const Hpdcb::Out& out, const Pool::Out& poolings, const Context& context) {
   struct Worker {
+    Filters filters;
     Sites sites;
     Vec *x, *middle, *y;
     Bytes* active;
@@ -54,23 +61,23 @@ void run_forward(const Hpdcb::In& in, const Hpdcb::Out& out, const Pool::Out& po
   const int in_blocks = blocks_of(in.x.channels()), out_blocks = blocks_of(out.y.channels());
   const Tiling tiling(in.x, kHalo, in_blocks + 2 * out_blocks, context.threads);
   const int size = out_blocks * tiling.plane;
-  const Square square(scratch, in.square, context.threads);
-  const Branches filters(scratch, in, false);
+  const int channels = std::max(in.x.channels(), out.y.channels());
+  const auto new_filters = weights_maker(channels, [&] { return Filters(scratch, in, false); });
   const auto pooler = poolings.mean ? std::make_optional<Pooler>(scratch, poolings, tiling.grid) : std::nullopt;
   auto workers = scratch.per_thread(context.threads, [&] {
-    return Worker{{scratch, tiling, std::max(in.x.channels(), out.y.channels())},
-                  scratch.take(in_blocks * tiling.plane),
-                  scratch.take(size),
-                  scratch.take(size),
+    return Worker{new_filters().with_panels(scratch),      {scratch, tiling, channels},
+
+                  scratch.take(in_blocks * tiling.plane),  scratch.take(size),          scratch.take(size),
                   scratch.take<Bytes>(Training ? size : 0)};
   });
   for_each_patch(context.threads, tiling.grid, [&](const Patch& patch, const Patch& next, int thread) {
     Worker& worker = workers[thread];
+    const Filters& filters = worker.filters;
     Vec* y = worker.y;
     Bytes* active = worker.active;
 
     load_input(tiling, in.x, patch, worker.x);
-    square.forward(tiling, patch, thread, worker.sites, worker.x, [=](int at, Vec value) {
+    filters.square.forward(tiling, patch, worker.sites, worker.x, [=](int at, Vec value) {
       y[at] = relu(value);
       if constexpr (Training) active[at] = narrow(value <= 0.f ? Ints{} : Ints{} + 1);
     });
@@ -104,6 +111,7 @@ void forward(const Hpdcb::In& in, const Pooled<Hpdcb>::Out& out, const Context& 
 void backward(const Hpdcb::In& in, const Hpdcb::Out& out, const Hpdcb::Out& grad_out, const Hpdcb::In& grad_in,
               const Context& context) {
   struct Worker {
+    Filters filters;
     Sites sites;
     Vec *x, *grad_x, *middle, *grad_middle, *grad_y;
     Bytes* active;
@@ -113,19 +121,23 @@ void backward(const Hpdcb::In& in, const Hpdcb::Out& out, const Hpdcb::Out& grad
   const int in_channels = in.x.channels(), out_channels = grad_out.y.channels();
   const Tiling tiling(in.x, kHalo, 2 * blocks_of(in_channels) + 3 * blocks_of(out_channels), context.threads);
   const int in_size = blocks_of(in_channels) * tiling.plane, size = blocks_of(out_channels) * tiling.plane;
-  const Filter<3> square(scratch, in.square, true);
-  const Branches filters(scratch, in, true);
+  const int channels = std::max(in_channels, out_channels);
+  const auto new_filters = weights_maker(channels, [&] { return Filters(scratch, in, true); });
   auto workers = scratch.per_thread(context.threads, [&] {
-    Worker worker{{scratch, tiling, std::max(in_channels, out_channels)},
+    Worker worker{new_filters().with_panels(scratch),
+                  {scratch, tiling, channels},
+
                   scratch.take(in_size),
                   scratch.take(in_size),
                   scratch.take(size),
                   scratch.zeros(size),
                   scratch.take(size),
                   scratch.take<Bytes>(size),
-                  square.new_sums(scratch, grad_in.square),
+                  {},
                   {},
                   {}};
+    const Filters& filters = worker.filters;
+    worker.square = filters.square.new_sums(scratch, grad_in.square);
     for (int i = 0; i < Hpdcb::kBranches; ++i) {
       worker.rows[i] = filters.rows[i].new_sums(scratch, grad_in.branch[i].row);
       worker.columns[i] = filters.columns[i].new_sums(scratch, grad_in.branch[i].column);
@@ -134,6 +146,7 @@ void backward(const Hpdcb::In& in, const Hpdcb::Out& out, const Hpdcb::Out& grad
   });
   tiling.sum_tiles_into(grad_in.x, context.threads, [&](const Patch& patch, const Patch& next, int thread) {
     Worker& worker = workers[thread];
+    const Filters& filters = worker.filters;
     Vec* grad_x = grad_in.x ? worker.grad_x : nullptr;
     load_input(tiling, in.x, patch, worker.x);
     tiling.clear(worker.grad_x, in_channels);
@@ -153,7 +166,7 @@ void backward(const Hpdcb::In& in, const Hpdcb::Out& out, const Hpdcb::Out& grad
       return middle[at] <= 0.f ? Vec{} : value;
     };
     Sites& sites = worker.sites;
-    square.backward(sites.squares(patch.height, patch.width), worker.x, grad_of_branch(0), worker.square, grad_x);
+    filters.square.backward(tiling, patch, sites, worker.x, grad_of_branch(0), worker.square, grad_x);
     for (int i = 0, dilation = 1; i < Hpdcb::kBranches; ++i, ++dilation) {
       if (dilation == Hpdcb::kBranches)
         sites.ahead.start({{grad_in.x, patch, kHalo}, {in.x, next, kHalo}, {grad_out.y, next, 0}});
@@ -165,11 +178,17 @@ void backward(const Hpdcb::In& in, const Hpdcb::Out& out, const Hpdcb::Out& grad
     }
     return grad_x;
   });
-  square.store_gradients(workers, [](const Worker& worker) { return worker.square; }, grad_in.square);
+  const Worker& all = workers[0];
+  for (int thread = 1; thread < context.threads; ++thread) {
+    all.square.include(workers[thread].square);
+    for (int i = 0; i < Hpdcb::kBranches; ++i)
+      all.rows[i].include(workers[thread].rows[i]), all.columns[i].include(workers[thread].columns[i]);
+  }
+  const Filters& filters = all.filters;
+  filters.square.store_gradients(all.square, grad_in.square);
   for (int i = 0; i < Hpdcb::kBranches; ++i) {
-    const auto& grad = grad_in.branch[i];
-    filters.rows[i].store_gradients(workers, [i](const Worker& worker) { return worker.rows[i]; }, grad.row);
-    filters.columns[i].store_gradients(workers, [i](const Worker& worker) { return worker.columns[i]; }, grad.column);
+    filters.rows[i].store_gradients(all.rows[i], grad_in.branch[i].row);
+    filters.columns[i].store_gradients(all.columns[i], grad_in.branch[i].column);
   }
 }
 

@@ -58,9 +58,10 @@ inline void read_levels(const Array& array, Index n, Index c, Index y, Index x, 
 template <int Count, class Measure>
 void sum_patches(Scratch& scratch, const Grid& grid, int threads, const Array& totals, Measure measure) {
   double* parts = scratch.zeros<double>(Count * grid.count());
-  balanced_for(threads, grid.count(), [&](Index item, int thread) {
+  for_each_patch(threads, grid, [&](const Patch& patch, const Patch&, int thread) {
+    const Index item = grid.number(patch);
     Doubles sums[Count] = {};
-    measure(grid[item], thread, sums);
+    measure(patch, thread, sums);
     for (int i = 0; i < Count * kDoubles; ++i)
       parts[i / kDoubles * grid.count() + item] += sums[i / kDoubles][i % kDoubles];
   });

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <vector>
 
 #include "cpu/simd.h"
 
@@ -21,15 +22,6 @@ template <class Body>
 void parallel_for(int threads, Index items, Body body) {
   on_each_thread(threads, items, [&](int thread) {
     for (Index item = items * thread / threads; item < items * (thread + 1) / threads; ++item) body(item, thread);
-  });
-}
-
-// Items go to whichever thread is free, so the body must keep no sums per thread.
-template <class Body>
-void balanced_for(int threads, Index items, Body body) {
-  std::atomic<Index> unclaimed{0};
-  on_each_thread(threads, items, [&](int thread) {
-    for (Index item; (item = unclaimed.fetch_add(1, std::memory_order_relaxed)) < items;) body(item, thread);
   });
 }
 
@@ -66,21 +58,30 @@ struct Grid {
   Patch operator[](Index item) const { return patch(item / per_image(), item / columns() % rows(), item % columns()); }
 };
 
-// Whole rows, about `pixels` to a patch.
+// Whole rows, about `pixels` to a patch, or fewer so that a small image divides evenly among threads.
 inline Grid bands(Index images, const Array& map, int pixels = 4096) {
-  return {images, map.height(), map.width(), int(std::max<Index>(1, pixels / map.width())), int(map.width())};
+  const Index rows = std::min(pixels / map.width(), ceil_div(map.height(), 16));
+  return {images, map.height(), map.width(), int(std::max<Index>(1, rows)), int(map.width())};
 }
 
-// Calls `body(patch, next, thread)`, where `next` is the thread's following patch, or an empty one.
-// Patches go to whichever thread is free, so the body must keep no sums per thread.
+// Calls `body(patch, next, thread)`, where `next` is the patch that the thread is likely to get then, or an empty one.
+// A thread starts on the share that parallel_for would give it, which its cache may still hold, and then helps the
+// others. So the body must keep no sums per thread.
 template <class Body>
 void for_each_patch(int threads, const Grid& grid, Body body) {
+  struct alignas(64) Share {
+    std::atomic<Index> unclaimed;
+    Index end;
+  };
   const Index count = grid.count();
-  std::atomic<Index> unclaimed{threads};
+  std::vector<Share> shares(threads);
+  for (int i = 0; i < threads; ++i)
+    shares[i].unclaimed = count * i / threads, shares[i].end = count * (i + 1) / threads;
   on_each_thread(threads, count, [&](int thread) {
-    for (Index item = thread, next; item < count; item = next) {
-      next = unclaimed.fetch_add(1, std::memory_order_relaxed);
-      body(grid[item], next < count ? grid[next] : Patch{}, thread);
+    for (int i = 0; i < threads; ++i) {
+      Share& share = shares[(thread + i) % threads];
+      for (Index item; (item = share.unclaimed.fetch_add(1, std::memory_order_relaxed)) < share.end;)
+        body(grid[item], item + 1 < share.end ? grid[item + 1] : Patch{}, thread);
     }
   });
 }

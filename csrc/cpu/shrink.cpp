@@ -53,8 +53,7 @@ void forward(const Shrink::In& in, const Shrink::Out& out, const Context& contex
                   kWidth};
   const auto buffers = scratch.per_thread(
       context.threads, [&] { return scratch.take<double>((2 * kHeight + count + kRows + 2) * pitch); });
-  balanced_for(context.threads, grid.count(), [&](Index item, int thread) {
-    const Patch patch = grid[item];
+  for_each_patch(context.threads, grid, [&](const Patch& patch, const Patch&, int thread) {
     const Index n = patch.image / channels, c = patch.image % channels, length = 2 * patch.width + count - 2;
     const Index inside = std::min(length, in.images.width() - 2 * patch.left);
     double *lines = buffers[thread], *phases = lines + kRows * pitch, *tile = phases + 2 * pitch;

@@ -178,9 +178,11 @@ PYFUSE_INLINE Vec square_root(Vec v) {
   return v;
 }
 
+constexpr float kRounder = 12582912.f;  // adding it rounds a small float to a whole number, ties to even
+
 // exp(v) = 2^n * exp(r) with |r| <= ln(2) / 2, where the Taylor series to r^7 is exact in float32.
 PYFUSE_INLINE Vec exponential(Vec v) {
-  constexpr float kRounder = 12582912.f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
+  constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
   v = splat(-87.f) > v ? splat(-87.f) : v;
   v = splat(87.f) < v ? splat(87.f) : v;
   const Vec shifted = v * 1.44269504f + kRounder, n = shifted - kRounder, r = (v - n * kLn2High) - n * kLn2Low;

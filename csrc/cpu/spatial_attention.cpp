@@ -65,6 +65,14 @@ void load_tile(const Plane& plane, const Patch& patch, float* tile) {
   }
 }
 
+// A tile's rows are too short for the hardware to see them coming.
+void prefetch_tile(const Plane& plane, const Patch& patch) {
+  for (Index y = patch.top; y < std::min(patch.top + patch.height + kHalo, plane.height); ++y) {
+    for (int x = 0; x < patch.width + 16; x += 16)
+      __builtin_prefetch(plane.row(y) + (patch.left + x) * plane.step, 0, 2);
+  }
+}
+
 // The transpose of load_tile.
 void add_tile(const Plane& plane, const Patch& patch, const float* tile) {
   const Index left = patch.left - kHalo, count = patch.width + 2 * kHalo;
@@ -103,13 +111,14 @@ const float* raise_gates(Scratch& scratch, const SpatialAttention::In& in, const
   double* sums = scratch.take<double>(grid.count());
   const auto buffers = scratch.per_thread(context.threads, [&] { return scratch.zeros<float>(3 * kTileSize); });
   parallel_for(context.threads, grid.count(), [&](Index item, int thread) {
-    const Patch patch = grid[item];
+    const Patch patch = grid[item], next = item + 1 < grid.count() ? grid[item + 1] : Patch{};
     const Index group = patch.image % groups;
     float *input = buffers[thread], *logits[2] = {input + kTileSize, input + 2 * kTileSize};
     for (int s = 0; s < 2; ++s) {
       std::fill_n(logits[s], kHeight * kPitch, *in.source[s].conv.bias.at(group));
       for (int c = 0; c < depth; ++c) {
         load_tile(Plane(in.source[s].maps, patch.image * depth + c), patch, input);
+        prefetch_tile(Plane(in.source[s].maps, next.image * depth + c), next);
         add_filtered(input, Taps(in.source[s].conv.weight, group, c, false), patch.height, patch.width, logits[s]);
       }
     }

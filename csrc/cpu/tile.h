@@ -6,13 +6,12 @@
 namespace pyfuse::PYFUSE_ISA {
 
 // Winograd works on four outputs at dilations 1 to 3, and 24 is the least side that suits them all.
-constexpr int kTileUnit = 24, kWidestTile = 4 * kTileUnit;
+constexpr int kTileUnit = 24, kWidestTile = 4 * kTileUnit, kLeastSide = kTileUnit / 2;
 
 inline Vec* load_bias(Scratch& scratch, const Conv& conv) {
   const int channels = int(conv.weight.batch());
   Vec* bias = scratch.take(blocks_of(channels));
-  for (int c = 0; c < channels; c += kLanes)
-    bias[c / kLanes] = load_strided(conv.bias.at(c), conv.bias.stride[0], channels - c);
+  for (int block = 0; block < blocks_of(channels); ++block) bias[block] = load_block(conv.bias, block);
   return bias;
 }
 
@@ -21,7 +20,7 @@ struct Tiling {
   Grid grid;
   int halo, pitch, plane;
 
-  // The largest tiles for which `blocks` planes stay in a core's L2 cache and every thread has work.
+  // The largest tiles for which `blocks` planes stay in a core's L2 cache, evened out where there are few.
   Tiling(const Array& map, int halo, int blocks, int threads) : halo(halo) {
     // Long rows stream best, but the rows of a deep halo are computed twice.
     const Index cache_bytes = (halo > 1 ? 640 : 400) << 10;
@@ -30,8 +29,13 @@ struct Tiling {
       grid = {map.batch(), map.height(), map.width(), rows * kTileUnit, columns * kTileUnit};
       pitch = grid.patch_width + 2 * halo;
       plane = pitch * (grid.patch_height + 2 * halo);
-      if (Index{sizeof(Vec)} * blocks * plane <= cache_bytes && grid.count() >= 4 * threads) break;
+      if (Index{sizeof(Vec)} * blocks * plane <= cache_bytes) break;
     }
+    if (grid.count() >= 8 * threads) return;
+    // Threads then get equal shares of whole rows.
+    const Index rows =
+        grid.images >= threads ? grid.rows() : round_up(grid.rows(), ceil_div(threads, int(grid.images)));
+    grid.patch_height = std::max(kLeastSide, int(round_up(ceil_div(grid.height, int(rows)), halo > 1 ? 2 : 4)));
   }
 
   int offset(int y, int x) const { return (y + halo) * pitch + x + halo; }

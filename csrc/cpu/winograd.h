@@ -65,6 +65,12 @@ PYFUSE_INLINE Six transform_taps(Vec first, Vec second, Vec third) {
   return taps;
 }
 
+PYFUSE_INLINE Vec transform_taps_transposed(const Six& grad, int tap) {
+  Vec sum{};
+  for (int m = 0; m < kComponents; ++m) sum += kTapTransform[m][tap] * grad.v[m];
+  return sum;
+}
+
 PYFUSE_INLINE Six read_site(const Vec* first_output, int step) {
   return transform_input(gather_six(first_output - step, step));
 }

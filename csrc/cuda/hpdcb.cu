@@ -2,9 +2,9 @@
 // shared memory, and the sum of the branches in registers. Backward is one launch for each dilated branch, which
 // recomputes its 1x3 result and gives both weight gradients, beside the plain convolution's kernels for the 3x3.
 // Tile   16 pixels wide; forward up to 24 tall (16 past 16 channels) and backward up to 16, with a halo of 3.
-// Bytes  forward, per pixel and channel: 2 values, and 1 byte of ReLU bits in training. Backward: 16 values and 5
-// bytes. Flops  forward 54 C^2 per pixel: 216 per byte at 16 channels in bfloat16. Backward 126 C^2. Limit
-// shared-memory bandwidth: each tap reads the tile again, 27 C values per pixel for 2 C of global traffic.
+// Bytes  per pixel and channel: forward 2 values, and 1 byte of ReLU bits in training; backward 16 values, 5 bytes.
+// Flops  forward 54 C^2 per pixel: 216 per byte at 16 channels in bfloat16. Backward 126 C^2.
+// Limit  shared-memory bandwidth: each tap reads the tile again, 27 C values per pixel for 2 C of global traffic.
 #include "cuda/conv3x3.h"
 #include "cuda/weight_sums.h"
 

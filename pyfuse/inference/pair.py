@@ -8,6 +8,7 @@ from numpy.typing import DTypeLike
 from torch import Tensor, nn
 
 from pyfuse.errors import InputError
+from pyfuse.inference.levels import fuse_levels
 from pyfuse.inference.model import ModelSource, resolve_model, run_model
 from pyfuse.inference.options import FuseOptions
 from pyfuse.inference.sources import Sources, read_sources
@@ -65,6 +66,8 @@ def fuse_decoded(
     coverage: np.ndarray | None = None,
 ) -> np.ndarray:
     """Fuse float32 0-1 `ir` (H, W) with `vi` (H, W) or (H, W, 3), of unsigned integers or 0-1 floats, and `render`."""
+    if style == "colour" and vi.dtype == dtype == np.uint8 and getattr(model, "channels", 1) == 1:
+        return fuse_levels(ir, vi, model, coverage)
     vi_luma = brightness(vi)
     in_colour = vi.ndim == 3 and getattr(model, "channels", 1) == 3
     scratch = to_unit(vi).transpose(2, 0, 1) if in_colour else vi_luma[None].copy()

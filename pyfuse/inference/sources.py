@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pyfuse.errors import InputError
+from pyfuse.inference.levels import scaled
 from pyfuse.inference.options import FuseOptions
 from pyfuse.inference.registration import choose_alignment
 from pyfuse.io.bundles import load_bundle
@@ -30,7 +31,7 @@ def read_sources(ir: ImageSource, vi: ImageSource | None, options: FuseOptions) 
     del bundle  # of a large pair, keep no more than is needed
     if options.alignment is None and recorded is None and not samples.eight_bit:
         samples = samples._replace(values=without_telemetry(samples.values, visible.shape))
-    infrared, coverage = samples.scaled(options.window, options.black_hot), None
+    infrared, coverage = scaled(samples, options.window, options.black_hot), None
     try:
         samples.check_window(options.window)
         if alignment := choose_alignment(infrared, visible, options, recorded):

@@ -11,6 +11,7 @@ from torch import nn
 from pyfuse.errors import InputError
 from pyfuse.inference.alignment.geometry import size_of
 from pyfuse.inference.alignment.overlay import Overlay
+from pyfuse.inference.levels import scaled
 from pyfuse.inference.model import ModelSource, resolve_model
 from pyfuse.inference.options import FuseOptions
 from pyfuse.inference.pair import fuse_sources
@@ -119,4 +120,4 @@ class StreamFuser:
             if self._window is None and not samples.picture_window():
                 self._window = SteadyWindow()
             window = self._window(samples.values) if self._window else (0, 1)
-        return samples.scaled(window, self._options.black_hot)
+        return scaled(samples, window, self._options.black_hot)

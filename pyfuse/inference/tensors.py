@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from pyfuse.errors import InputError
 from pyfuse.inference.model import run_model
 from pyfuse.io import is_unit_range, read_infrared, read_visible
+from pyfuse.ops.checks import as_batch
 
 
 def as_batches(ir: Tensor, vi: Tensor) -> tuple[Tensor, Tensor]:
     """Both as (N, C, H, W)."""
-    infrared, visible = _as_batch(ir, "ir"), _as_batch(vi, "vi")
+    infrared, visible = as_batch(ir, "ir"), as_batch(vi, "vi")
     if len(infrared) != len(visible):
         raise InputError(f"ir is {tuple(ir.shape)} but vi is {tuple(vi.shape)}; the batches must agree")
     if ir.device != vi.device:
@@ -36,15 +37,6 @@ def as_frames(batch: Tensor) -> np.ndarray:
 def from_frames(pictures: list[np.ndarray], channels: int, device: torch.device) -> Tensor:
     planes = [torch.atleast_3d(torch.from_numpy(picture)).movedim(-1, 0) for picture in pictures]
     return torch.stack([frame.expand(channels, -1, -1) for frame in planes]).to(device)
-
-
-def _as_batch(image: Tensor, name: str) -> Tensor:
-    batch = image[(None,) * (4 - image.ndim)]
-    if image.ndim not in (2, 3, 4) or batch.shape[1] not in (1, 3) or not image.numel():
-        raise InputError(
-            f"{name}: expected (H, W), (C, H, W) or (N, C, H, W) with C of 1 or 3, not {tuple(image.shape)}"
-        )
-    return batch
 
 
 def _to_unit(batch: Tensor, channels: int, read: Callable[[np.ndarray], np.ndarray]) -> Tensor:

@@ -12,7 +12,6 @@ import tifffile
 from PIL import ExifTags, Image
 
 from pyfuse.errors import InputError
-from pyfuse.io.hints import without_hints
 from pyfuse.io.limit import MAX_MEGAPIXELS, check_size, pillow_limit
 from pyfuse.io.metadata import Metadata
 
@@ -42,12 +41,6 @@ class Header(NamedTuple):
     @property
     def may_hold_pair(self) -> bool:
         return self.is_flir or self.channels == 4
-
-
-@without_hints()
-def decode(source: str | os.PathLike[str] | Image.Image, name: str) -> np.ndarray:
-    """Only the samples of `decode_picture`."""
-    return decode_picture(source, name).pixels
 
 
 def decode_picture(

@@ -33,8 +33,6 @@ def render(
         vi = vi_luma
     if fused.ndim == 3 and (style != "colour" or vi.ndim == 2):
         fused = brightness(fused)
-    if style == "colour" and vi.ndim == 3 and fused.ndim == 2 and vi.dtype == dtype == np.uint8:
-        return _shifted_levels(vi, vi_luma, fused, coverage)
     channels = 3 if style == "thermal" or vi.ndim == 3 else 1
     picture = np.empty((*ir.shape, channels), dtype)
     white, vi_white = white_level(dtype), white_level(vi.dtype)
@@ -57,18 +55,6 @@ def render(
             plane += changes[channel % len(changes)]
             picture[rows, :, channel] = plane.clip(0, white, out=plane)
     return picture if channels == 3 else picture[..., 0]
-
-
-def _shifted_levels(vi: np.ndarray, vi_luma: np.ndarray, fused: np.ndarray, coverage: np.ndarray | None) -> np.ndarray:
-    """The commonest case in half the time: since `vi` holds whole numbers, only the change needs rounding."""
-    picture = np.empty(vi.shape, np.uint8)
-    for rows in bands(vi):
-        change = fused[rows] - vi_luma[rows]
-        change *= 255 if coverage is None else coverage[rows] * 255
-        levels = np.stack([np.rint(change, out=change).astype(np.int16)] * 3, axis=-1)
-        levels += vi[rows]
-        picture[rows] = levels.clip(np.int16(0), np.int16(255), out=levels)
-    return picture
 
 
 def _planes(pixels: np.ndarray, channels: int) -> np.ndarray:

@@ -13,6 +13,7 @@ from pyfuse.io.colour import to_unit
 from pyfuse.io.hints import without_hints
 from pyfuse.io.read import infrared_samples, load, visible_samples
 from pyfuse.metrics.conventions import Convention
+from pyfuse.ops.checks import as_batch
 
 Picture = ImageSource | Tensor
 
@@ -67,11 +68,7 @@ def _as_tensor(picture: Picture, role: str) -> Tensor:
 
 
 def _as_batch(picture: Tensor, role: str) -> Tensor:
-    batch = picture[(None,) * (4 - picture.ndim)]
-    if picture.ndim not in (2, 3, 4) or batch.shape[1] not in (1, 3) or not batch.numel():
-        raise InputError(
-            f"{role}: expected (H, W), (C, H, W) or (N, C, H, W) with C of 1 or 3, not {(*picture.shape,)}"
-        )
+    batch = as_batch(picture, role)
     if batch.dtype != torch.uint8 and not batch.is_floating_point():
         raise InputError(f"{role}: expected uint8 or floats in 0-1, not {batch.dtype}")
     return batch

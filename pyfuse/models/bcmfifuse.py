@@ -1,21 +1,20 @@
 """BCMFIFuse (Gao and Liu, Remote Sensing 16(17), 3136, 2024)."""
 
-from typing import NamedTuple, TypeGuard, TypeVar
+from typing import NamedTuple
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pyfuse.models.base import Footprint, FusionModel, check_count
 from pyfuse.nn import CMFC, FFB, HPDCB, Conv3x3
 from pyfuse.nn.attention import Settle
 from pyfuse.nn.conv import unit_tanh
+from pyfuse.nn.hooks import hooked, passable
+from pyfuse.ops.blocks import block_means, block_mix
 from pyfuse.ops.gate import pooled_gate
 
 MAX_DEPTH = 16
 MAX_SHRINK = 16
 
-Block = TypeVar("Block", bound=nn.Module)
 Stages = list[tuple[Tensor, Tensor, Tensor]]
 
 
@@ -83,20 +82,20 @@ class BCMFIFuse(FusionModel):
     def _encode(self, ir: Tensor, vi: Tensor, stages: Stages | None, settle: Settle | None = None) -> list[Tensor]:
         self.check_sources(ir, vi)
         if self.shrink > 1:
-            ir, vi = (F.avg_pool2d(image, self.shrink, ceil_mode=True) for image in (ir, vi))
+            ir, vi = block_means(ir, self.shrink), block_means(vi, self.shrink)
         ir, vi = self.ir_stem(ir), self.vi_stem(vi)
         fusions = []
         for extract_ir, extract_vi, correct, fuse in zip(
             self.ir_stream, self.vi_stream, self.corrections, self.fusions, strict=True
         ):
             # One statement a map, so that each is freed as soon as the next exists.
-            if _passable(extract_ir, HPDCB) and _passable(extract_vi, HPDCB) and _passable(correct, CMFC):
+            if passable(extract_ir, HPDCB) and passable(extract_vi, HPDCB) and passable(correct, CMFC):
                 ir, ir_pools = extract_ir.pooled(ir)
                 vi, vi_pools = extract_vi.pooled(vi)
                 gates = correct.gates(ir, vi, settle, (ir_pools, vi_pools))
                 ir, ir_pools = pooled_gate(ir, *gates)
                 vi, vi_pools = pooled_gate(vi, *gates)
-                poolings = None if _hooked(fuse) else (ir_pools, vi_pools)
+                poolings = None if hooked(fuse) else (ir_pools, vi_pools)
             else:
                 ir = extract_ir(ir)
                 vi = extract_vi(vi)
@@ -115,25 +114,8 @@ class BCMFIFuse(FusionModel):
         return x
 
     def _picture(self, decoded: Tensor, ir: Tensor, vi: Tensor) -> Tensor:
-        if self.shrink == 1:
-            return unit_tanh(self.head(decoded))
-        # Zeros give the sources' mean, and the gains turn about mid-grey.
-        ir_change, vi_change, offset = self.head(decoded).to(ir.dtype).split(1, 1)
-        blocks = torch.cat([ir_change + 0.5, vi_change + 0.5, offset - (ir_change + vi_change) / 2], 1).contiguous()
-        maps = F.interpolate(blocks, scale_factor=self.shrink, mode="bilinear")[:, :, : ir.shape[2], : ir.shape[3]]
-        ir_gain, vi_gain, offset = maps.split(1, 1)
-        return offset.addcmul(ir_gain, ir).addcmul_(vi_gain, vi).clamp_(0, 1)
-
-
-def _hooked(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    )
-
-
-def _passable(module: nn.Module, kind: type[Block]) -> TypeGuard[Block]:
-    """Whether nothing is lost by going past the module's `forward`."""
-    return type(module) is kind and not _hooked(module)
+        head = self.head(decoded)
+        return unit_tanh(head) if self.shrink == 1 else block_mix(ir, vi, head, self.shrink)
 
 
 class _Mean(nn.Module):

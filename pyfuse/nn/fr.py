@@ -4,7 +4,9 @@ from torch import Tensor, nn
 
 from pyfuse.errors import InputError
 from pyfuse.nn.conv import Conv3x3, ConvNorm, unit_tanh
+from pyfuse.nn.norm import normalise
 from pyfuse.ops.checks import check_map
+from pyfuse.ops.sigmoid_gate import sigmoid_gate
 
 
 class FR(nn.Module):
@@ -21,5 +23,5 @@ class FR(nn.Module):
         check_map("x", x)
         if self.training and x.shape[0] < 2:
             raise InputError("FR normalises globally pooled features, so a training batch needs two images or more")
-        attention = (self.local(x) * self.pooled(x.mean((2, 3), keepdim=True))).sigmoid()
-        return unit_tanh(self.head(self.norm(attention * x)))
+        attended = sigmoid_gate(x, self.local(x), self.pooled(x.mean((2, 3), keepdim=True)).flatten(1))
+        return unit_tanh(self.head(normalise(self.norm, attended)))

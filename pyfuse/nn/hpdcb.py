@@ -3,7 +3,8 @@
 from torch import Tensor, nn
 
 from pyfuse.nn.conv import ConvWeights
-from pyfuse.ops.hpdcb import DILATIONS, Conv, hpdcb, pooled_hpdcb
+from pyfuse.ops.conv3x3 import Conv
+from pyfuse.ops.hpdcb import DILATIONS, hpdcb, pooled_hpdcb
 from pyfuse.ops.pool import Poolings
 
 

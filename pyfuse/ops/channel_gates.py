@@ -5,11 +5,11 @@ from torch import Tensor
 
 from pyfuse.errors import InputError
 from pyfuse.ops.checks import check_shape
-from pyfuse.ops.hpdcb import Conv
+from pyfuse.ops.conv3x3 import Conv
+from pyfuse.ops.cpu_op import Shortcut
 from pyfuse.ops.memory import Output
 from pyfuse.ops.native_op import Tensors
 from pyfuse.ops.pool import Poolings
-from pyfuse.ops.shortcut import Shortcut
 
 Modality = tuple[Poolings, Conv, Conv]
 """Its poolings, and the linear layers for the means and for the peaks."""
@@ -17,26 +17,18 @@ Modality = tuple[Poolings, Conv, Conv]
 
 def shared_channel_gate(ir: Modality, vi: Modality) -> Tensor:
     """CMFC's, (N, C): its two channel gates' share of the mean of all four."""
-    return OP(_checked(ir, vi), False)[0]
+    return OP(_listed(ir) + _listed(vi), False)[0]
 
 
 def own_channel_gates(ir: Modality, vi: Modality) -> tuple[Tensor, Tensor]:
     """FFB's, (N, C) for each modality."""
-    ir_gate, vi_gate = OP(_checked(ir, vi), True)
+    ir_gate, vi_gate = OP(_listed(ir) + _listed(vi), True)
     return ir_gate, vi_gate
 
 
-def _checked(ir: Modality, vi: Modality) -> Tensors:
-    inputs = []
-    batch, channels = ir[0].mean.shape
-    for poolings, by_mean, by_peak in (ir, vi):
-        for values, (weight, bias) in ((poolings.mean, by_mean), (poolings.peak, by_peak)):
-            if weight.shape != (channels, channels):
-                raise InputError(f"the block takes {weight.shape[-1]} channels, not {channels}")
-            check_shape("a pooling", values, (batch, channels))
-            check_shape("a gate's bias", bias, (channels,))
-            inputs += [values, weight, bias]
-    return inputs
+def _listed(modality: Modality) -> Tensors:
+    poolings, by_mean, by_peak = modality
+    return [poolings.mean, *by_mean, poolings.peak, *by_peak]
 
 
 def _softmax_of_mean_one(z: Tensor) -> Tensor:
@@ -47,7 +39,15 @@ class ChannelGates(Shortcut):
     name = "channel_gates"
     results = 2
 
-    def steps(self, inputs: Tensors, options: list[float]) -> Tensors:
+    def check(self, inputs: Tensors, options: list[float]) -> None:
+        batch, channels = inputs[0].shape
+        for values, weight, bias in (inputs[first : first + 3] for first in (0, 3, 6, 9)):
+            if weight.shape != (channels, channels):
+                raise InputError(f"the block takes {weight.shape[-1]} channels, not {channels}")
+            check_shape("a pooling", values, (batch, channels))
+            check_shape("a gate's bias", bias, (channels,))
+
+    def reference(self, inputs: Tensors, options: list[float]) -> Tensors:
         ir_mean, ir_peak, vi_mean, vi_peak = (F.linear(*inputs[first : first + 3]) for first in (0, 3, 6, 9))
         if options[0]:
             ir, vi = (ir_mean.relu() + ir_peak.relu()).sigmoid(), (vi_mean.relu() + vi_peak.relu()).sigmoid()

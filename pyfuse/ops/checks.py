@@ -42,3 +42,13 @@ def check_conv(name: str, weight: Tensor, bias: Tensor, shape: Sequence[int]) ->
         raise InputError(f"{name} takes {weight.shape[1]} channels, but its input has {shape[1]}")
     check_shape(f"the weight of {name}", weight, shape)
     check_shape(f"the bias of {name}", bias, shape[:1])
+
+
+def as_batch(picture: Tensor, name: str) -> Tensor:
+    """A grey or colour picture, or a batch of them, as (N, C, H, W)."""
+    batch = picture[(None,) * (4 - picture.ndim)]
+    if picture.ndim not in (2, 3, 4) or batch.shape[1] not in (1, 3) or not batch.numel():
+        raise InputError(
+            f"{name}: expected (H, W), (C, H, W) or (N, C, H, W) with C of 1 or 3, not {(*picture.shape,)}"
+        )
+    return batch

@@ -7,9 +7,9 @@ import torch
 from pyfuse.errors import BackendError
 from pyfuse.ops import cuda, first_use
 from pyfuse.ops.backend import current_backend
+from pyfuse.ops.cpu_op import CpuOp
 from pyfuse.ops.examples import EXAMPLES
 from pyfuse.ops.extension import extension, instruction_set, instruction_sets
-from pyfuse.ops.shortcut import Shortcut
 
 
 class Finding(NamedTuple):
@@ -55,7 +55,7 @@ def cuda_kernels(device: torch.device, name: str) -> Finding:
     checks = [
         (op.name, device, dtype, channels)
         for op in dict.fromkeys(example.op for example in EXAMPLES.values())
-        if not isinstance(op, Shortcut)
+        if not isinstance(op, CpuOp)
         for dtype in (cuda.DTYPES if op.differentiable is None else cuda.DTYPES[:1])
         for channels in ((16, 32) if op.multiplies else (16,))
         if op.name != "hpdcb" or first_use.fits_hpdcb(device, dtype, channels)

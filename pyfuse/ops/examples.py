@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from pyfuse.ops import (
+    batch_norm,
+    blocks,
     channel_gates,
     conv3x3,
     edge_loss,
@@ -21,6 +23,7 @@ from pyfuse.ops import (
     pool,
     saliency,
     shrink,
+    sigmoid_gate,
     spatial_attention,
     ssim,
     triplet,
@@ -69,6 +72,9 @@ class Draw:
     def conv3x3(self, out_channels: int | None = None) -> Tensors:
         return [self.features(), *self.conv(out_channels or self.channels, self.channels, 3, 3)]
 
+    def norm(self, count: int) -> Tensors:
+        return list(self.steps((count, self.channels), 1, 12, 1 / 7))
+
     def hpdcb(self, extra_channels: int = 0) -> Tensors:
         out = self.channels + extra_channels
         branches = [self.conv(out, self.channels, 1, 3) + self.conv(out, out, 3, 1, 1 / 1024) for _ in range(3)]
@@ -84,6 +90,10 @@ class Draw:
     def channel_gates(self) -> Tensors:
         shapes = (self.batch, self.channels), (self.channels, self.channels), (self.channels,)
         return [self.steps(shape, -4, 4, 1 / 8) for _ in range(4) for shape in shapes]
+
+    def block_mix(self, side: int) -> Tensors:
+        blocks = (self.batch, 3, -(self.height // -side), -(self.width // -side))
+        return [*self.images(2), self.steps(blocks, -8, 8, 1 / 16)]
 
     def triplet(self) -> Tensors:
         return [self.features(batch=self.batch + 1) for _ in range(3)]
@@ -129,6 +139,10 @@ EXAMPLES = {
     "conv3x3": Example(conv3x3.OP, lambda draw: [*draw.conv3x3(), draw.features()], (0.25, 1)),
     "conv3x3-relu": Example(conv3x3.OP, lambda draw: draw.conv3x3(19), (0, 1)),
     "conv3x3-head": Example(conv3x3.OP, lambda draw: draw.conv3x3(1), (1, 1)),
+    "normed_conv3x3": Example(conv3x3.NORMED, lambda draw: [*draw.conv3x3(), *draw.norm(4), draw.features()], (0, 0.5)),
+    "batch_norm": Example(batch_norm.OP, lambda draw: [draw.features() + 5, *draw.norm(2)], (1 / 64, False)),
+    "batch_norm-relu": Example(batch_norm.OP, lambda draw: [draw.features(), *draw.norm(2)], (1 / 64, True)),
+    "sigmoid_gate": Example(sigmoid_gate.OP, lambda draw: [draw.features(), *draw.gated()[:2]]),
     "hpdcb": Example(hpdcb.OP, Draw.hpdcb),
     "hpdcb-widening": Example(hpdcb.OP, lambda draw: draw.hpdcb(13)),
     "pool": Example(pool.OP, lambda draw: [draw.features() - 1]),
@@ -142,6 +156,9 @@ EXAMPLES = {
     "spatial_gates-own": Example(spatial_attention.GATES, lambda draw: draw.attention(1)),
     "channel_gates": Example(channel_gates.OP, Draw.channel_gates, (False,)),
     "channel_gates-own": Example(channel_gates.OP, Draw.channel_gates, (True,)),
+    "block_means": Example(blocks.MEANS, lambda draw: draw.images(1), (3,)),
+    "block_mix": Example(blocks.MIX, lambda draw: draw.block_mix(4), (4,)),
+    "block_mix-odd": Example(blocks.MIX, lambda draw: draw.block_mix(3), (3,)),
     "triplet": Example(triplet.OP, Draw.triplet),
     "saliency": Example(saliency.SALIENCY, lambda draw: draw.grey_levels(1)),
     "intensity": Example(saliency.INTENSITY, lambda draw: draw.grey_levels(3), (saliency.EVEN_WEIGHT_FLOOR,)),

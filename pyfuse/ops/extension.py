@@ -2,16 +2,20 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import ModuleType
+from typing import Any, TypeVar
 
 import torch  # before the extension, which then shares torch's OpenMP runtime
 
 from pyfuse.errors import BackendError
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+FEW_CHANNELS = 8
 _REBUILD = "run `pip install .` in the source folder, or set PYFUSE_BACKEND=reference for plain PyTorch"
 _forced_instruction_set = os.environ.get("PYFUSE_ISA")
 _importing_process = os.getpid()
@@ -39,23 +43,27 @@ def instruction_sets() -> list[str]:
     return list(extension().instruction_sets)
 
 
-def instruction_set() -> str:
-    usable = instruction_sets()
+def instruction_set(few_channels: bool = False) -> str:
+    """Vectors of up to `FEW_CHANNELS` channels would leave half of AVX-512's lanes idle, so those go to AVX2."""
+    usable: list[str] = extension().instruction_sets
     if _forced_instruction_set and _forced_instruction_set not in usable:
         raise BackendError(f"PYFUSE_ISA is {_forced_instruction_set!r}; this machine runs {', '.join(usable)}")
-    return _forced_instruction_set or usable[-1]
+    return _forced_instruction_set or ("avx2" if few_channels and "avx2" in usable else usable[-1])
 
 
+def constant_when_compiled(function: Function) -> Function:
+    """What torch.compiler.assume_constant_result does, without the second that importing the compiler takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_when_compiled
 def has_bfloat16() -> bool:
     return hasattr(getattr(extension(), instruction_set()), "bfloat16_hpdcb_forward")
 
 
-# What torch.compiler.assume_constant_result does, without the second that importing the compiler takes.
-has_bfloat16._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
 @contextmanager
-def use_instruction_set(name: str) -> Iterator[None]:
+def use_instruction_set(name: str | None) -> Iterator[None]:
     global _forced_instruction_set
     previous, _forced_instruction_set = _forced_instruction_set, name
     try:
@@ -64,8 +72,10 @@ def use_instruction_set(name: str) -> Iterator[None]:
         _forced_instruction_set = previous
 
 
-def launch(kernel: str, tensors: list[list[torch.Tensor]], options: list[float]) -> None:
-    """Runs a kernel on lists of tensors that stand in the order of its structs in csrc/common/ops.h."""
+def launch(
+    kernel: str, tensors: Sequence[list[torch.Tensor] | bytes], options: Sequence[float], few_channels: bool
+) -> None:
+    """Runs a kernel on lists of tensors, or what `read_plain` made of one, in the order of csrc/common/ops.h."""
     # OpenMP's threads do not survive a fork, and a child that waits for them hangs.
     threads = torch.get_num_threads() if os.getpid() == _importing_process else 1
-    getattr(getattr(extension(), instruction_set()), kernel)(*tensors, options, threads)
+    getattr(getattr(extension(), instruction_set(few_channels)), kernel)(*tensors, options, threads)

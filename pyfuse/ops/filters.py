@@ -50,6 +50,7 @@ def laplacian(image: Tensor) -> Tensor:
 
 def gaussian_means(image: Tensor) -> Tensor:
     """Means over every valid 11x11 Gaussian window of sigma 1.5."""
+    # Made on the device, since a CUDA graph cannot hold a copy of `gaussian_taps` from the host.
     taps = torch.exp(-(torch.arange(-5, 6, dtype=image.dtype, device=image.device) ** 2) / 4.5)
     channels = image.shape[1]
     taps = (taps / taps.sum()).expand(channels, 1, 1, 11)

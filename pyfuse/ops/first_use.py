@@ -7,6 +7,7 @@ import torch
 
 from pyfuse.errors import BackendError
 from pyfuse.ops import cuda
+from pyfuse.ops.extension import constant_when_compiled
 
 # A wrong kernel is off by about 1. Rounding to 8 or 11 bits flips a few ReLUs, which moves gradients by up to 0.1.
 _TOLERANCE, _FLOAT32_TOLERANCE = 0.25, 1e-3
@@ -15,6 +16,7 @@ _verdicts: dict[tuple[str, torch.device, torch.dtype, int, bool], str] = {}
 _announced: set[str] = set()
 
 
+@constant_when_compiled
 def trouble(op: str, device: torch.device, dtype: torch.dtype, channels: int, announce: bool = False) -> str:
     """Why the op's kernels for this type and width cannot be trusted here, or "" if they can."""
     key = (op, device, dtype, channels, cuda.allows_tf32())
@@ -36,15 +38,12 @@ def trouble(op: str, device: torch.device, dtype: torch.dtype, channels: int, an
     return found
 
 
+@constant_when_compiled
 def fits_hpdcb(device: torch.device, dtype: torch.dtype, channels: int) -> bool:
     try:
         return bool(cuda.runtime.card(device).fits_hpdcb(dtype, channels))
     except BackendError:
         return True  # `trouble` is asked next, and gives the cause
-
-
-# What torch.compiler.assume_constant_result does, without the second that importing the compiler takes.
-trouble._dynamo_marked_constant = fits_hpdcb._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _compare(op: str, device: torch.device, dtype: torch.dtype, channels: int, tf32: bool) -> str:

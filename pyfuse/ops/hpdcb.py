@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from pyfuse.ops import conv3x3, extension, first_use
-from pyfuse.ops.backend import current_backend
 from pyfuse.ops.checks import check_conv, check_map
+from pyfuse.ops.conv3x3 import Conv
 from pyfuse.ops.filters import same_conv
 from pyfuse.ops.memory import UNUSED, Output, feature_map
 from pyfuse.ops.native_op import NativeOp, Tensors
@@ -15,47 +15,32 @@ from pyfuse.ops.pool import Pooled, Poolings
 
 DILATIONS = (1, 2, 3)
 
-Conv = tuple[Tensor, Tensor]
-"""A weight and its bias."""
-
 
 def hpdcb(x: Tensor, rows: Sequence[Conv], columns: Sequence[Conv], square: Conv) -> Tensor:
     """`relu(square(x)) + sum of relu(columns[d](relu(rows[d](x))))` over dilations 1, 2 and 3.
 
     `rows` are 1x3, `columns` 3x1 and `square` 3x3. Each pads by replication.
     """
-    inputs = _checked(x, rows, columns, square)
+    inputs = _listed(x, rows, columns, square)
     return (ROUNDED if _rounds(inputs) else OP)(inputs)[0]
 
 
 def pooled_hpdcb(x: Tensor, rows: Sequence[Conv], columns: Sequence[Conv], square: Conv) -> tuple[Tensor, Poolings]:
-    inputs = _checked(x, rows, columns, square)
+    inputs = _listed(x, rows, columns, square)
     y, *poolings = (ROUNDED if _rounds(inputs) else POOLED)(inputs)
     return y, Poolings(*poolings)
 
 
-def _checked(x: Tensor, rows: Sequence[Conv], columns: Sequence[Conv], square: Conv) -> Tensors:
-    check_map("x", x)
-    channels, out_channels = x.shape[1], square[0].shape[0]
-    check_conv("HPDCB", *square, (out_channels, channels, 3, 3))
-    inputs = [x, *square]
-    for _, row, column in zip(DILATIONS, rows, columns, strict=True):
-        check_conv("a 1x3 convolution", *row, (out_channels, channels, 1, 3))
-        check_conv("a 3x1 convolution", *column, (out_channels, out_channels, 3, 1))
-        inputs += [*row, *column]
-    return inputs
+def _listed(x: Tensor, rows: Sequence[Conv], columns: Sequence[Conv], square: Conv) -> Tensors:
+    return [x, *square, *rows[0], *columns[0], *rows[1], *columns[1], *rows[2], *columns[2]]
 
 
 def _rounds(inputs: Tensors) -> bool:
     """Whether to take bfloat16 products: in CPU inference under autocast, where the processor has them."""
-    return (
-        torch.is_autocast_enabled("cpu")
-        and torch.get_autocast_dtype("cpu") == torch.bfloat16
-        and inputs[0].is_cpu
-        and current_backend() != "reference"
-        and not (torch.is_grad_enabled() and any(x.requires_grad for x in inputs))
-        and extension.has_bfloat16()
-    )
+    if not torch.is_autocast_enabled("cpu") or torch.get_autocast_dtype("cpu") != torch.bfloat16:
+        return False
+    ROUNDED.check(inputs, [])
+    return ROUNDED.takes(inputs) and extension.has_bfloat16()
 
 
 def _pyramid(inputs: Tensors, relu_conv: Callable[[Tensor, Tensor, Tensor, int], Tensor]) -> Tensors:
@@ -69,13 +54,22 @@ def _pyramid(inputs: Tensors, relu_conv: Callable[[Tensor, Tensor, Tensor, int],
 
 class Hpdcb(NativeOp):
     name = "hpdcb"
+    over_channels = True
     multiplies = True
+
+    def check(self, inputs: Tensors, options: list[float]) -> None:
+        check_map("x", inputs[0])
+        channels, out_channels = inputs[0].shape[1], inputs[1].shape[0]
+        check_conv("HPDCB", inputs[1], inputs[2], (out_channels, channels, 3, 3))
+        for first in (3, 7, 11):
+            check_conv("a 1x3 convolution", inputs[first], inputs[first + 1], (out_channels, channels, 1, 3))
+            check_conv("a 3x1 convolution", inputs[first + 2], inputs[first + 3], (out_channels, out_channels, 3, 1))
 
     def reference(self, inputs: Tensors, options: list[float]) -> Tensors:
         return _pyramid(inputs, lambda x, weight, bias, dilation: same_conv(x, weight, bias, dilation).relu())
 
     def untuned(self, inputs: Tensors, options: list[float]) -> Tensors:
-        return _pyramid(inputs, lambda x, weight, bias, dilation: conv3x3.OP([x, weight, bias], 0, dilation)[0])
+        return _pyramid(inputs, lambda x, weight, bias, dilation: conv3x3.OP.run([x, weight, bias], [0, dilation])[0])
 
     def channels(self, inputs: Tensors) -> int:
         return conv3x3.OP.channels(inputs)
@@ -102,4 +96,4 @@ class Hpdcb(NativeOp):
 
 OP = Hpdcb()
 POOLED = Pooled(OP, "pooled_hpdcb")
-ROUNDED = Pooled(OP, "bfloat16_hpdcb")
+ROUNDED = Pooled(OP, "bfloat16_hpdcb", over_channels=False)  # AVX2 has no such kernel

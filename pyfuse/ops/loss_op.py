@@ -17,6 +17,7 @@ class LossOp(NativeOp):
     """
 
     differentiable: tuple[int, ...] = (0,)
+    has_backward_kernel = False
 
     def definition(self, inputs: Tensors, options: list[float]) -> Tensor:
         """The map that is averaged."""
@@ -44,6 +45,3 @@ class LossOp(NativeOp):
     ) -> Sequence[Tensor | None]:
         scale = grads[0][:, :, None, None]
         return [outputs[index + 1] * scale if needed else None for index, needed in enumerate(needs_grad)]
-
-    def _register_backward(self, arguments: str) -> None:
-        """There is no second kernel to register."""

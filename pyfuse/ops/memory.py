@@ -1,6 +1,6 @@
 """Describes and allocates what kernels write."""
 
-from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ _RECYCLED_FROM_BYTES = 1 << 18
 
 
 class Output(NamedTuple):
-    shape: Sequence[int]
+    shape: tuple[int, ...]
     channels_last: bool = False
     dtype: torch.dtype | None = None
     """By default, that of the op's first input."""
@@ -37,14 +37,20 @@ def feature_map(like: Tensor, channels: int, dtype: torch.dtype | None = None) -
     return Output((like.shape[0], channels, like.shape[2], like.shape[3]), True, dtype)
 
 
+@lru_cache(1024)
+def _layout(output: Output) -> tuple[int, list[int]]:
+    return prod(output.shape), output.strides()
+
+
 def allocate(output: Output, like: Tensor) -> Tensor:
     dtype = output.dtype or like.dtype
-    size = prod(output.shape) * dtype.itemsize
-    if size < _RECYCLED_FROM_BYTES or cuda.handles(like):
-        return allocate_plainly(output, like)
+    count, strides = _layout(output)
+    if count * dtype.itemsize < _RECYCLED_FROM_BYTES or cuda.handles(like):
+        return like.new_empty_strided(output.shape, strides, dtype=dtype)
     # Page faults on a fresh feature map cost more than most kernels that fill it.
-    return torch.frombuffer(extension().Buffer(size), dtype=dtype).as_strided_(output.shape, output.strides())
+    return torch.frombuffer(extension().Buffer(count * dtype.itemsize), dtype=dtype).as_strided_(output.shape, strides)
 
 
-def allocate_plainly(output: Output, like: Tensor) -> Tensor:
+def allocate_fake(output: Output, like: Tensor) -> Tensor:
+    """For tracing, where sizes may be symbols."""
     return like.new_empty_strided(output.shape, output.strides(), dtype=output.dtype)

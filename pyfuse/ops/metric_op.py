@@ -14,6 +14,7 @@ class MetricOp(NativeOp):
     """
 
     differentiable = ()
+    has_backward_kernel = False
     dtypes = (torch.uint8, torch.float32, torch.float64)
     sums: int
 
@@ -29,9 +30,6 @@ class MetricOp(NativeOp):
 
     def suits_cuda(self, inputs: Tensors) -> bool:
         return True
-
-    def _register_backward(self, arguments: str) -> None:
-        """There is no second kernel to register."""
 
 
 def root(square: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Binds a kernel and its reference into the dispatcher and torch.autograd."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +12,11 @@ from pyfuse.errors import BackendError
 from pyfuse.ops import cuda, extension, first_use, memory
 from pyfuse.ops.backend import current_backend
 from pyfuse.ops.coverage import obstacle
+from pyfuse.ops.direct import DirectCalls, Plan
 from pyfuse.ops.memory import UNUSED, Output
 
 Tensors = list[Tensor]
+Describe = Callable[[Tensors, list[float], list[bool]], list[Output]]
 
 _library = torch.library.Library("pyfuse", "DEF")
 HALF_PRECISION = (torch.float16, torch.bfloat16)
@@ -39,6 +42,12 @@ class NativeOp:
     """Whether it is a product over channels, which a GPU runs on tensor cores."""
     twins: tuple[int, int] | None = None
     """Two inputs that enter as their sum. The kernel writes their one gradient for the first."""
+    has_backward_kernel = True
+    over_channels = False
+    """Whether the vectors of its CPU kernels hold a pixel's channels, and not neighbouring pixels."""
+
+    def check(self, inputs: Tensors, options: list[float]) -> None:
+        """Refuses shapes that the kernels cannot take. An op that runs once a step may leave that to its function."""
 
     def reference(self, inputs: Tensors, options: list[float]) -> Sequence[Tensor]:
         raise NotImplementedError
@@ -65,27 +74,51 @@ class NativeOp:
         call = "Tensor[] inputs, float[] options"
         self.forward_op = self._register("forward", f"{call}, bool[] needs_grad", self.outputs)
         self.traceable_op = self._define(self.name, call, self._apply, "CompositeImplicitAutograd")
-        self._register_backward(f"{call}, bool[] needs_grad, Tensor[] outputs, Tensor[] grads")
+        if self.has_backward_kernel:
+            arguments = f"{call}, bool[] needs_grad, Tensor[] outputs, Tensor[] grads"
+            self.backward_op = self._register("backward", arguments, self._gradients)
+        self._inference = DirectCalls(f"{self.name}_forward", self._plan_inference)
+        self._forward = DirectCalls(f"{self.name}_forward", partial(self._plan, self.outputs))
+        self._backward = DirectCalls(f"{self.name}_backward", partial(self._plan, self._gradients))
 
     def __call__(self, inputs: Tensors, *options: float) -> Sequence[Tensor]:
-        settings, backend = [float(option) for option in options], current_backend()
+        if written := self._inference(inputs, options, ()):
+            return written[: self.results]
+        settings = [float(option) for option in options]
+        self.check(inputs, settings)
+        return self.run(inputs, settings)
+
+    def run(self, inputs: Tensors, options: list[float]) -> Sequence[Tensor]:
+        """Unchecked, on the kernels or the reference as the backend says."""
+        backend = current_backend()
         if backend == "reference":
-            return self.reference(inputs, settings)
+            return self.reference(inputs, options)
         cast = self._autocast(inputs)
         missing = obstacle(cast, self.differentiable, self.dtypes)
         problem = missing and f"the native {self.name} kernel does not cover {missing}; use the 'auto' backend"
         if not problem and cuda.handles(cast[0]):
             if not self.suits_cuda(cast):
-                return self.reference(inputs, settings) if backend == "auto" else self.untuned(cast, settings)
+                return self.reference(inputs, options) if backend == "auto" else self.untuned(cast, options)
             # Products have one kernel for up to 16 channels and one for more. Other ops have one for all.
             channels = 32 if self.multiplies and self.channels(cast) > 16 else 16
             problem = first_use.trouble(self.name, cast[0].device, cast[0].dtype, channels, backend == "auto")
         if problem and backend == "native":
             raise BackendError(problem)
-        return self.reference(inputs, settings) if problem else self.run_kernels(cast, settings)
+        return self.reference(inputs, options) if problem else self.run_kernels(cast, options)
 
     def run_kernels(self, inputs: Tensors, options: list[float]) -> Sequence[Tensor]:
         return self.traceable_op(inputs, options) if torch.compiler.is_compiling() else self._apply(inputs, options)
+
+    def _plan_inference(self, inputs: Tensors, options: list[float], needs_grad: list[bool]) -> Plan | None:
+        self.check(inputs, options)
+        covered = not obstacle(inputs, self.differentiable, self.dtypes)
+        return self._plan(self.outputs, inputs, options, needs_grad) if covered else None
+
+    def _plan(self, describe: Describe, inputs: Tensors, options: list[float], needs_grad: list[bool]) -> Plan:
+        return Plan(describe(inputs, options, needs_grad), self._few_channels(inputs))
+
+    def _few_channels(self, inputs: Tensors) -> bool:
+        return self.over_channels and self.channels(inputs) <= extension.FEW_CHANNELS
 
     def _autocast(self, inputs: Tensors) -> Tensors:
         """The CPU kernels compute in float32. On a GPU, products take the autocast type as torch's own do."""
@@ -98,15 +131,20 @@ class NativeOp:
         dtype, maps = torch.get_autocast_dtype(device_type), self.feature_inputs if self.multiplies else ()
         return [x.to(dtype) if index in maps and x.dtype in cuda.DTYPES else x for index, x in enumerate(inputs)]
 
+    def forward(self, inputs: Tensors, options: list[float], needs_grad: list[bool]) -> Tensors:
+        return self._forward(inputs, options, needs_grad) or self.forward_op(inputs, options, needs_grad)
+
     def backward(
         self, inputs: Tensors, options: list[float], needs_grad: list[bool], outputs: Tensors, grads: Tensors
     ) -> Sequence[Tensor | None]:
-        if self.twins is None or self.twins[1] >= len(inputs):
-            return self.backward_op(inputs, options, needs_grad, outputs, grads)
-        (first, second), written = self.twins, list(needs_grad)
-        written[first], written[second] = needs_grad[first] or needs_grad[second], False
-        found = self.backward_op(inputs, options, written, outputs, grads)
-        found[second] = found[first]
+        twins = self.twins if self.twins and self.twins[1] < len(inputs) else None
+        written = list(needs_grad)
+        if twins:
+            written[twins[0]], written[twins[1]] = needs_grad[twins[0]] or needs_grad[twins[1]], False
+        arguments = inputs, options, written, outputs, grads
+        found = self._backward(*arguments) or self.backward_op(*arguments)
+        if twins:
+            found[twins[1]] = found[twins[0]]
         return found
 
     def _apply(self, inputs: Tensors, options: list[float]) -> Tensors:
@@ -120,19 +158,19 @@ class NativeOp:
             for index, (x, needed) in enumerate(zip(inputs, needs_grad, strict=True))
         ]
 
-    def _register_backward(self, arguments: str) -> None:
-        self.backward_op = self._register("backward", arguments, self._gradients)
-
-    def _register(self, direction: str, arguments: str, describe: Callable[..., list[Output]]) -> Any:
+    def _register(self, direction: str, arguments: str, describe: Describe) -> Any:
         name = f"{self.name}_{direction}"
 
         def real(inputs: Tensors, options: list[float], needs_grad: list[bool], *read: Tensors) -> Tensors:
             written = [memory.allocate(output, inputs[0]) for output in describe(inputs, options, needs_grad)]
-            (cuda if cuda.handles(inputs[0]) else extension).launch(name, [inputs, *read, written], options)
+            if cuda.handles(inputs[0]):
+                cuda.launch(name, [inputs, *read, written], options)
+            else:
+                extension.launch(name, [inputs, *read, written], options, self._few_channels(inputs))
             return written
 
         def fake(inputs: Tensors, options: list[float], needs_grad: list[bool], *read: Tensors) -> Tensors:
-            return [memory.allocate_plainly(out, inputs[0]) for out in describe(inputs, options, needs_grad)]
+            return [memory.allocate_fake(out, inputs[0]) for out in describe(inputs, options, needs_grad)]
 
         op = self._define(name, arguments, real, "CPU")
         _library.impl(name, real, "CUDA")
@@ -149,7 +187,7 @@ class NativeOp:
 class NativeFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, op: NativeOp, options: list[float], *inputs: Tensor) -> tuple[Tensor, ...]:
-        outputs = op.forward_op(list(inputs), options, list(ctx.needs_input_grad[2:]))
+        outputs = op.forward(list(inputs), options, list(ctx.needs_input_grad[2:]))
         kept, nothing = op.kept(options), inputs[0].new_empty(0)
         ctx.op, ctx.options, ctx.input_count = op, options, len(inputs)
         ctx.save_for_backward(*inputs, *(out if index in kept else nothing for index, out in enumerate(outputs)))

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from pyfuse.ops.checks import check_map
+from pyfuse.ops.cpu_op import Shortcut
 from pyfuse.ops.memory import UNUSED, Output
 from pyfuse.ops.native_op import NativeOp, Tensors
-from pyfuse.ops.shortcut import Shortcut
 
 
 class Poolings(NamedTuple):
@@ -23,13 +23,16 @@ class Poolings(NamedTuple):
 
 def pool(x: Tensor) -> Poolings:
     """Mean and maximum over positions and over channels. Tied maxima share their gradient equally."""
-    check_map("x", x)
     return Poolings(*OP([x]))
 
 
 class Pool(NativeOp):
     name = "pool"
+    over_channels = True
     results = 3
+
+    def check(self, inputs: Tensors, options: list[float]) -> None:
+        check_map("x", inputs[0])
 
     def reference(self, inputs: Tensors, options: list[float]) -> Tensors:
         (x,) = inputs
@@ -52,13 +55,19 @@ class Pooled(Shortcut):
 
     results = 4
 
-    def __init__(self, producer: NativeOp, name: str) -> None:
-        self.name, self._producer = name, producer
+    def __init__(self, producer: NativeOp, name: str, over_channels: bool = True) -> None:
+        self.name, self._producer, self.over_channels = name, producer, over_channels
         super().__init__()
 
-    def steps(self, inputs: Tensors, options: list[float]) -> Tensors:
-        (y,) = self._producer(inputs, *options)
-        return [y, *OP([y])]
+    def channels(self, inputs: Tensors) -> int:
+        return self._producer.channels(inputs)
+
+    def check(self, inputs: Tensors, options: list[float]) -> None:
+        self._producer.check(inputs, options)
+
+    def reference(self, inputs: Tensors, options: list[float]) -> Tensors:
+        (y,) = self._producer.run(inputs, options)
+        return [y, *OP.run([y], [])]
 
     def outputs(self, inputs: Tensors, options: list[float], needs_grad: list[bool]) -> list[Output]:
         y = self._producer.outputs(inputs, options, needs_grad)[0]

@@ -6,11 +6,11 @@ from torch import Tensor
 
 from pyfuse.errors import InputError
 from pyfuse.ops.checks import check_alike, check_conv
+from pyfuse.ops.conv3x3 import Conv
+from pyfuse.ops.cpu_op import Shortcut
 from pyfuse.ops.filters import same_conv
-from pyfuse.ops.hpdcb import Conv
 from pyfuse.ops.memory import Output
 from pyfuse.ops.native_op import NativeOp, Tensors
-from pyfuse.ops.shortcut import Shortcut
 
 
 def spatial_attention(ir: Tensor, vi: Tensor, ir_conv: Conv, vi_conv: Conv) -> tuple[Tensor, Tensor, Tensor]:
@@ -18,13 +18,13 @@ def spatial_attention(ir: Tensor, vi: Tensor, ir_conv: Conv, vi_conv: Conv) -> t
 
     The maps are (N, K, H, W), the weights (G, K / G, 7, 7) for G groups, and the results (N, G, H, W).
     """
-    ir_gate, vi_gate, shared = OP(_checked(ir, vi, ir_conv, vi_conv))
+    ir_gate, vi_gate, shared = OP([ir, *ir_conv, vi, *vi_conv])
     return ir_gate, vi_gate, shared
 
 
 def spatial_gates(ir: Tensor, vi: Tensor, ir_conv: Conv, vi_conv: Conv) -> Sequence[Tensor]:
     """`combined(*spatial_attention(...))`, for one group or two."""
-    return GATES(_checked(ir, vi, ir_conv, vi_conv))
+    return GATES([ir, *ir_conv, vi, *vi_conv])
 
 
 def combined(ir_gate: Tensor, vi_gate: Tensor, shared: Tensor) -> Tensors:
@@ -35,20 +35,18 @@ def combined(ir_gate: Tensor, vi_gate: Tensor, shared: Tensor) -> Tensors:
     return [(first + second).div_(4)]
 
 
-def _checked(ir: Tensor, vi: Tensor, ir_conv: Conv, vi_conv: Conv) -> Tensors:
-    check_alike(ir=ir, vi=vi)
-    groups = ir_conv[0].shape[0]
-    if ir.shape[1] % groups:
-        raise InputError(f"{ir.shape[1]} maps do not divide into {groups} groups")
-    for conv in (ir_conv, vi_conv):
-        check_conv("the 7x7 gate", *conv, (groups, ir.shape[1] // groups, 7, 7))
-    return [ir, *ir_conv, vi, *vi_conv]
-
-
 class SpatialAttention(NativeOp):
     name = "spatial_attention"
     results = 3
     feature_inputs = ()
+
+    def check(self, inputs: Tensors, options: list[float]) -> None:
+        check_alike(ir=inputs[0], vi=inputs[3])
+        maps, groups = inputs[0].shape[1], inputs[1].shape[0]
+        if maps % groups:
+            raise InputError(f"{maps} maps do not divide into {groups} groups")
+        for weight, bias in (inputs[1:3], inputs[4:]):
+            check_conv("the 7x7 gate", weight, bias, (groups, maps // groups, 7, 7))
 
     def reference(self, inputs: Tensors, options: list[float]) -> Tensors:
         ir, vi = (
@@ -70,8 +68,13 @@ class SpatialGates(Shortcut):
     name = "spatial_gates"
     results = 2
 
-    def steps(self, inputs: Tensors, options: list[float]) -> Tensors:
-        return combined(*OP(inputs))
+    def check(self, inputs: Tensors, options: list[float]) -> None:
+        OP.check(inputs, options)
+        if (groups := inputs[1].shape[0]) > 2:
+            raise InputError(f"the gates come from one group or two, not {groups}")
+
+    def reference(self, inputs: Tensors, options: list[float]) -> Tensors:
+        return combined(*OP.run(inputs, options))
 
     def outputs(self, inputs: Tensors, options: list[float], needs_grad: list[bool]) -> list[Output]:
         batch, _, height, width = inputs[0].shape

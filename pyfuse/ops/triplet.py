@@ -23,6 +23,7 @@ def triplet_gap(anchor: Tensor, ir: Tensor, vi: Tensor) -> Tensor:
 
 class Triplet(NativeOp):
     name = "triplet"
+    over_channels = True
     feature_inputs = (0, 1)
     twins = (1, 2)
 

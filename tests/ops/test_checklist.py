@@ -6,9 +6,9 @@ from torch.autograd import gradcheck
 
 from pyfuse import use_backend
 from pyfuse.ops import cuda
+from pyfuse.ops.cpu_op import CpuOp
 from pyfuse.ops.examples import EXAMPLES, upstream
 from pyfuse.ops.loss_op import LossOp
-from pyfuse.ops.shortcut import Shortcut
 from tests.ops.comparing import assert_near, expected, in_float64, values_and_gradients
 
 SHAPES = [
@@ -168,14 +168,14 @@ def test_second_derivatives_are_right(processor, case):
 
 @every_case
 def test_opcheck(processor, case):
-    if isinstance(case.op, Shortcut) and cuda.handles(torch.empty(0, device=processor)):
+    if isinstance(case.op, CpuOp) and cuda.handles(torch.empty(0, device=processor)):
         pytest.skip("on a GPU it runs other ops")
     inputs, options = case.inputs(SMALL, processor), list(case.options)
     checks = ("test_schema", "test_faketensor")
     needs_grad, plain = [x.requires_grad for x in inputs], [x.detach() for x in inputs]
     results = torch.library.opcheck(case.op.traceable_op, (inputs, options))
     results |= torch.library.opcheck(case.op.forward_op, (plain, options, needs_grad), test_utils=checks)
-    if any(needs_grad) and not isinstance(case.op, LossOp):
+    if any(needs_grad) and case.op.has_backward_kernel:
         outputs = case.op.forward_op(plain, options, needs_grad)
         arguments = (plain, options, needs_grad, outputs, upstream(outputs[: case.op.results]))
         results |= torch.library.opcheck(case.op.backward_op, arguments, test_utils=checks)
@@ -197,7 +197,7 @@ def test_the_cpu_keeps_full_precision_under_autocast(case):
     with torch.autocast("cpu", torch.bfloat16):
         got = case([half, *inputs[1:]])
     assert all(y.dtype == (torch.float64 if case.op.dtypes else torch.float32) for y in got)
-    assert_near(got, expected(case, [half.float(), *inputs[1:]])[: case.op.results])
+    assert_near(got, expected(case, [x.detach() for x in (half.float(), *inputs[1:])]))
 
 
 @with_gradients
