@@ -5,7 +5,6 @@ import numpy as np
 from pyfuse.errors import InputError
 from pyfuse.inference.alignment import Alignment, estimate_alignment
 from pyfuse.inference.alignment.geometry import corner_distance, resizing, size_of
-from pyfuse.inference.alignment.overlay import Overlay
 from pyfuse.inference.alignment.regions import Regions
 from pyfuse.inference.alignment.transform import same_aspect
 from pyfuse.inference.alignment.views import View, small_copy
@@ -21,13 +20,8 @@ _PLAIN_AGREEMENT = 7  # most registered pairs give over 10, and those that are 4
 
 def choose_alignment(
     ir: np.ndarray, vi: np.ndarray, options: FuseOptions, recorded: np.ndarray | None = None
-) -> Overlay | None:
+) -> Alignment | None:
     """None if the pair is registered as it is. `recorded` is the camera's matrix, which options override."""
-    alignment = _alignment(ir, vi, options, recorded)
-    return Overlay(alignment, vi, measured_only=options.style == "thermal") if alignment else None
-
-
-def _alignment(ir: np.ndarray, vi: np.ndarray, options: FuseOptions, recorded: np.ndarray | None) -> Alignment | None:
     sizes = size_of(ir.shape), size_of(vi.shape)
     if options.alignment is not None:
         return options.alignment

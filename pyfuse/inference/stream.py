@@ -9,8 +9,8 @@ import numpy as np
 from torch import nn
 
 from pyfuse.errors import InputError
+from pyfuse.inference.alignment import Alignment
 from pyfuse.inference.alignment.geometry import size_of
-from pyfuse.inference.alignment.overlay import Overlay
 from pyfuse.inference.levels import scaled
 from pyfuse.inference.model import ModelSource, resolve_model
 from pyfuse.inference.options import FuseOptions
@@ -55,7 +55,7 @@ class StreamFuser:
         # The rig is worked out once, from the first pair of its sizes.
         self._sizes: tuple[tuple[int, ...], ...] = ()
         self._scene_rows = slice(None)
-        self._overlay: Overlay | None = None
+        self._alignment: Alignment | None = None
 
     def prepare(self, ir: Decoded, vi: Decoded) -> Callable[[], np.ndarray]:
         """Take in the next frame, and return the rest of its work. That must be run, and may overlap the next's."""
@@ -91,7 +91,7 @@ class StreamFuser:
         infrared = self._scaled(samples._replace(values=samples.values[self._scene_rows]))
         sketch = brightness(vi.pixels[:: 1 + height // 128, :: 1 + width // 128])
         changes = self._cuts[0](infrared), self._cuts[1](sketch)
-        warped, coverage = self._overlay.warp(infrared, vi.pixels.shape) if self._overlay else (infrared, None)
+        warped, coverage = self._alignment.warp(infrared, vi.pixels.shape) if self._alignment else (infrared, None)
         model = self._model.next_frame(at_cut=resized or Change.CUT in changes)
 
         def finish() -> np.ndarray:
@@ -109,9 +109,9 @@ class StreamFuser:
         top = 0 if np.shares_memory(scene[0], samples.values[0]) else len(samples.values) - len(scene)
         self._scene_rows, self._window = slice(top, top + len(scene)), None
         infrared = samples._replace(values=scene).scaled(options.window, options.black_hot)
-        self._overlay = choose_alignment(infrared, vi, options)
-        if self._overlay:
-            self._overlay.alignment.resized(size_of(scene.shape), size_of(vi.shape))  # refuses another rig's
+        self._alignment = choose_alignment(infrared, vi, options)
+        if self._alignment:
+            self._alignment.resized(size_of(scene.shape), size_of(vi.shape))  # refuses another rig's
 
     def _scaled(self, samples: Intensities) -> np.ndarray:
         window = self._options.window

@@ -197,7 +197,7 @@ def test_a_cameras_record_is_corrected_only_by_what_parallax_explains(error, lef
     scene = night_scene()
     recorded = np.array([[1.0, 0, error], [0, 1, 0], [0, 0, 1]])
     chosen = choose_alignment(np.float32(scene.ir / 255), scene.vi, FuseOptions(), recorded)
-    assert chosen.alignment.matrix[0, 2] == pytest.approx(left, abs=2)
+    assert chosen.matrix[0, 2] == pytest.approx(left, abs=2)
 
 
 def test_telemetry_rows_are_cut_off():
@@ -206,66 +206,15 @@ def test_telemetry_rows_are_cut_off():
     assert_array_equal(fuse(np.pad(raw, ((0, 3), (0, 0))), vi, INFRARED), fuse(raw, vi, INFRARED))
 
 
-def test_the_thermal_style_has_no_hue_where_no_heat_was_measured(tmp_path):
+@pytest.mark.parametrize("style", ["colour", "thermal"])
+def test_outside_an_alignment_the_visible_picture_shows(tmp_path, style):
     vi = RNG.integers(100, size=(60, 80, 3), dtype=np.uint8)
     Alignment([[2, 0, 30], [0, 2, 10], [0, 0, 1]], (20, 20), (80, 60)).save(tmp_path / "rig.json")
-    fused = fuse(np.full((20, 20), 255, np.uint8), vi, INFRARED, alignment=tmp_path / "rig.json", style="thermal")
+    fused = fuse(np.full((20, 20), 255, np.uint8), vi, INFRARED, alignment=tmp_path / "rig.json", style=style)
     assert_array_equal(fused[:, :29], vi[:, :29])
-    covered = fuse(np.full((60, 80), 255, np.uint8), vi, INFRARED, style="thermal")
+    covered = fuse(np.full((60, 80), 255, np.uint8), vi, INFRARED, style=style)
     assert_array_equal(fused[14:46, 34:66], covered[14:46, 34:66])
     assert covered.min() > vi.max()
-
-
-MIDDLE = Alignment([[1, 0, 20], [0, 1, 10], [0, 0, 1]], (40, 40), (80, 60))
-
-
-def test_a_partial_overlap_is_no_patch_and_a_hot_object_at_its_edge_does_not_spread():
-    ir, vi = np.full((40, 40), 20, np.uint8), np.full((60, 80), 150, np.uint8)
-    ir[18:22, 20:] = 255
-    fused = fuse(ir, vi, BLEND, alignment=MIDDLE).astype(int)
-    assert_allclose(fused[29:31, 42:55], 0.37 * 255 + 0.63 * 150, atol=1)
-    fused[27:33, 39:60] = fused[0, 0]
-    assert_allclose(fused, 0.37 * 20 + 0.63 * 150, atol=1)
-
-
-def test_a_large_fire_in_a_corner_does_not_spread():
-    ir = np.full((40, 40), 20, np.uint8)
-    ir[25:, 25:] = 255
-    assert_allclose(fuse(ir, np.zeros((60, 80), np.uint8), INFRARED, alignment=MIDDLE)[50:], 20, atol=1)
-
-
-def test_a_cold_sky_and_warm_ground_go_on_beyond_the_overlap():
-    ir = np.repeat(np.uint8([20, 180]), 800).reshape(40, 40)
-    fused = fuse(ir, np.zeros((60, 80), np.uint8), INFRARED, alignment=MIDDLE)
-    assert_allclose(fused[:12], 20, atol=3)
-    assert_allclose(fused[-12:], 180, atol=3)
-
-
-@pytest.mark.parametrize("style", ["colour", "thermal"])
-@pytest.mark.parametrize(
-    ("lit", "is_frame"),
-    [
-        (np.s_[12:48, 8:72], True),
-        (np.s_[12:48], True),
-        (np.s_[25:35, 30:50], False),
-        (np.s_[24:], False),
-        (np.hypot(*np.ogrid[-29.5:30, -39.5:40]) < 22, False),
-    ],
-    ids=["frame", "bars", "lit window", "night sky", "torch"],
-)
-def test_a_black_frame_stays_black_but_darkness_shows_its_heat(lit, is_frame, style):
-    vi = np.zeros((60, 80), np.uint8)
-    vi[lit] = 120
-    fused = fuse(np.full((40, 40), 200, np.uint8), vi, INFRARED, alignment=MIDDLE, style=style)
-    assert fused[vi == 0].any() != is_frame
-    assert fused[30, 40].max() >= 200
-
-
-def test_wild_flir_photo_keeps_its_black_frame(data):
-    fused = fuse(data / "wild/false_colour/ax8.jpg", model=BLEND)
-    assert fused[70:410, 66:574].mean() > 100
-    fused[70:410, 66:574] = 0
-    assert fused.max() < 25
 
 
 @pytest.mark.parametrize("options", [{"black_hot": True}, {"style": "grey"}, {"style": "thermal"}, {"stretch": True}])

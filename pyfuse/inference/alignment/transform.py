@@ -74,7 +74,7 @@ class Alignment:
         """Lay (H, W) infrared over a visible array of shape `vi_shape`. Returns two new float32 (H, W) arrays.
 
         The first is the infrared, whose border is continued outside the overlap. The second, `coverage`, is 1 within
-        the overlap and fades to 0 at its edge.
+        the overlap and fades to 0 at its edge, so that `vi + coverage * (fused - vi)` has no seam.
         """
         if ir.ndim != 2:
             raise InputError(f"ir: expected a shape of (H, W), not {ir.shape}")
