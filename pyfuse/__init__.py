@@ -1,5 +1,6 @@
 """Infrared/visible image fusion on fused native kernels."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 
 __all__ = ["fuse", "load_model", "losses", "metrics", "models", "nn", "train", "use_backend"]
 
+_IMPORTING_PROCESS = os.getpid()  # noted here, since the kernels may first load in a forked child
 _HOMES = {"fuse": "inference", "load_model": "models", "train": "training", "use_backend": "ops"}
 
 

@@ -21,7 +21,7 @@ OLDEST_PYTHON = PROJECT["requires-python"].removeprefix(">=")
 (OLDEST_TORCH,) = (line.removeprefix("torch>=") for line in PROJECT["dependencies"] if line.startswith("torch>="))
 CI_TORCH = "2.13.0"
 TEST_TOOLS = "pytest", "pybind11"
-KERNEL_TESTS = "match_the_reference or strides or stride_zero or nan_in or thread_count or input_rounded"
+KERNEL_TESTS = "match_the_reference or strides or stride_zero or nan_in or thread_count or input_rounded or levels"
 
 
 def run(*command: object, cwd: Path, **environment: str) -> None:
@@ -106,7 +106,8 @@ def sanitizers(work: Path) -> None:
         subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     )
-    tests = "tests/ops/test_checklist.py", "tests/ops/test_bfloat16.py", "-k", f"({KERNEL_TESTS}) and not emulated"
+    files = (f"tests/ops/test_{name}.py" for name in ("checklist", "bfloat16", "luma"))
+    tests = *files, "-k", f"({KERNEL_TESTS}) and not emulated"
     sanitized = {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
     run(python, "-m", "pytest", "-qxs", "-r", "f", *tests, cwd=ROOT, **sanitized)
 

@@ -65,9 +65,11 @@ void run_forward(const Hpdcb::In& in, const Hpdcb::Out& out, const Pool::Out& po
   const auto new_filters = weights_maker(channels, [&] { return Filters(scratch, in, false); });
   const auto pooler = poolings.mean ? std::make_optional<Pooler>(scratch, poolings, tiling.grid) : std::nullopt;
   auto workers = scratch.per_thread(context.threads, [&] {
-    return Worker{new_filters().with_panels(scratch),      {scratch, tiling, channels},
-
-                  scratch.take(in_blocks * tiling.plane),  scratch.take(size),          scratch.take(size),
+    return Worker{new_filters().with_panels(scratch),
+                  {scratch, tiling, channels},
+                  scratch.take(in_blocks * tiling.plane),
+                  scratch.take(size),
+                  scratch.take(size),
                   scratch.take<Bytes>(Training ? size : 0)};
   });
   for_each_patch(context.threads, tiling.grid, [&](const Patch& patch, const Patch& next, int thread) {
@@ -126,7 +128,6 @@ void backward(const Hpdcb::In& in, const Hpdcb::Out& out, const Hpdcb::Out& grad
   auto workers = scratch.per_thread(context.threads, [&] {
     Worker worker{new_filters().with_panels(scratch),
                   {scratch, tiling, channels},
-
                   scratch.take(in_size),
                   scratch.take(in_size),
                   scratch.take(size),

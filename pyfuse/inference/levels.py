@@ -2,8 +2,9 @@
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from pyfuse.inference.arrays import as_tensor
 from pyfuse.inference.forward import forward
 from pyfuse.io.read import Intensities
 from pyfuse.io.thermal import Window
@@ -13,19 +14,14 @@ from pyfuse.ops.luma import unit_luma, with_luma
 def scaled(samples: Intensities, window: Window | None, black_hot: bool) -> np.ndarray:
     """What `samples.scaled` gives."""
     if samples.eight_bit and samples.values.dtype == np.uint8 and not (window or black_hot):
-        return unit_luma(_as_batch(samples.values)).numpy()[0, 0]
+        return unit_luma(as_tensor(samples.values, np.uint8)).numpy()[0, 0]
     return samples.scaled(window, black_hot)
 
 
 @torch.no_grad()
 def fuse_levels(ir: np.ndarray, vi: np.ndarray, model: nn.Module, coverage: np.ndarray | None) -> np.ndarray:
     """The colour style of a luma model, for uint8 `vi`."""
-    levels = _as_batch(vi)
-    fused = forward(model, _as_batch(ir), unit_luma(levels))
-    picture = with_luma(levels, fused, None if coverage is None else _as_batch(coverage))
+    levels = as_tensor(vi, np.uint8)
+    fused = forward(model, as_tensor(ir), unit_luma(levels))
+    picture = with_luma(levels, fused, None if coverage is None else as_tensor(coverage))
     return picture.numpy().transpose(0, 2, 3, 1).reshape(vi.shape)
-
-
-def _as_batch(pixels: np.ndarray) -> Tensor:
-    # torch takes neither read-only memory nor the negative strides of a flipped picture.
-    return torch.from_numpy(np.atleast_3d(np.require(pixels, requirements=["C", "W"])).transpose(2, 0, 1)[None])

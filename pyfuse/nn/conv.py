@@ -74,7 +74,7 @@ class ConvNorm(nn.Module):
 
     def forward(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
         conv, norm = self.conv, self.norm
-        if passable(conv, Conv3x3) and not norm.training and (tensors := plain_norm(norm)):
+        if passable(conv, Conv3x3) and conv.slope == 1 and not norm.training and (tensors := plain_norm(norm)):
             return normed_conv3x3(x, conv.weights(), tensors, norm.eps, self.relu, skip)
         return normalise(norm, conv(x, skip), self.relu)
 

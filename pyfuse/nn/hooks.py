@@ -3,6 +3,7 @@
 from typing import TypeGuard, TypeVar
 
 from torch import nn
+from torch.nn.modules.module import _has_any_global_hook
 
 Block = TypeVar("Block", bound=nn.Module)
 
@@ -15,4 +16,4 @@ def hooked(module: nn.Module) -> bool:
 
 def passable(module: nn.Module, kind: type[Block]) -> TypeGuard[Block]:
     """Whether nothing is lost by going past the module's `forward`."""
-    return type(module) is kind and not hooked(module)
+    return type(module) is kind and not hooked(module) and not _has_any_global_hook()

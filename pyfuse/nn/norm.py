@@ -2,9 +2,10 @@
 
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pyfuse.nn.hooks import passable
+from pyfuse.nn.hooks import hooked, passable
 from pyfuse.ops.batch_norm import batch_norm
 from pyfuse.ops.conv3x3 import Norm
 
@@ -25,4 +26,4 @@ def normalise(norm: nn.BatchNorm2d, x: Tensor, relu: bool = False) -> Tensor:
             norm.num_batches_tracked.add_(1)
         return batch_norm(x, tensors, norm.momentum, norm.eps, relu)
     y: Tensor = norm(x)
-    return y.relu_() if relu else y
+    return F.relu(y, inplace=not hooked(norm)) if relu else y

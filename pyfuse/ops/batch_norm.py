@@ -19,8 +19,9 @@ def batch_norm(x: Tensor, norm: Norm, momentum: float, eps: float, relu: bool) -
         y = F.batch_norm(x, running_mean, running_variance, weight, bias, True, momentum, eps)
         return y.relu_() if relu else y
     y, mean, variance = OP([x, weight, bias], eps, relu)
-    running_mean.lerp_(mean.detach(), momentum)
-    running_variance.lerp_(variance.detach() * (count / (count - 1)), momentum)
+    # Through `data`, since torch's own kernels move them without telling autograd.
+    running_mean.data.lerp_(mean.detach().to(running_mean), momentum)
+    running_variance.data.lerp_((variance.detach() * (count / (count - 1))).to(running_variance), momentum)
     return y
 
 

@@ -19,9 +19,8 @@ class CpuOp(NativeOp):
         return not obstacle(self._autocast(inputs), self.differentiable, self.dtypes)
 
     def run(self, inputs: Tensors, options: list[float]) -> Sequence[Tensor]:
-        if self.takes(inputs):
-            return self.run_kernels(self._autocast(inputs), options)
-        return self.reference(inputs, options)
+        cast = inputs if current_backend() == "reference" else self._autocast(inputs)
+        return self.run_kernels(cast, options) if self.takes(cast) else self.reference(cast, options)
 
 
 class Shortcut(CpuOp):

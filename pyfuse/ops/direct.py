@@ -50,6 +50,7 @@ class DirectCalls:
         if not plain:
             return None
         shapes, *arrays = plain
+        options = [*map(float, options)]
         key = shapes, *options, *needs_grad
         try:
             plan = self._plans[key]
@@ -57,7 +58,7 @@ class DirectCalls:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
             wanted = list(needs_grad) or [False] * len(inputs)
-            plan = self._plans[key] = self._plan(inputs, [float(option) for option in options], wanted)
+            plan = self._plans[key] = self._plan(inputs, options, wanted)
         if plan is None:
             return None
         written = [memory.allocate(output, inputs[0]) for output in plan.outputs]

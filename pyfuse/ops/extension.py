@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch  # before the extension, which then shares torch's OpenMP runtime
 
+from pyfuse import _IMPORTING_PROCESS
 from pyfuse.errors import BackendError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -18,7 +19,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 FEW_CHANNELS = 8
 _REBUILD = "run `pip install .` in the source folder, or set PYFUSE_BACKEND=reference for plain PyTorch"
 _forced_instruction_set = os.environ.get("PYFUSE_ISA")
-_importing_process = os.getpid()
 
 
 @cache
@@ -77,5 +77,5 @@ def launch(
 ) -> None:
     """Runs a kernel on lists of tensors, or what `read_plain` made of one, in the order of csrc/common/ops.h."""
     # OpenMP's threads do not survive a fork, and a child that waits for them hangs.
-    threads = torch.get_num_threads() if os.getpid() == _importing_process else 1
+    threads = torch.get_num_threads() if os.getpid() == _IMPORTING_PROCESS else 1
     getattr(getattr(extension(), instruction_set(few_channels)), kernel)(*tensors, options, threads)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from pyfuse.ops.checks import check_shape
 from pyfuse.ops.memory import Output
 from pyfuse.ops.native_op import NativeOp, Tensors
 
@@ -17,6 +18,9 @@ class MetricOp(NativeOp):
     has_backward_kernel = False
     dtypes = (torch.uint8, torch.float32, torch.float64)
     sums: int
+
+    def check(self, inputs: Tensors, options: list[float]) -> None:
+        check_shape("images", inputs[0], (inputs[0].shape[0], 3, *inputs[0].shape[-2:]))
 
     def terms(self, images: Tensor, options: list[float]) -> list[Tensor]:
         """The (N, H, W) maps that are summed."""

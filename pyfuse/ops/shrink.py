@@ -21,7 +21,6 @@ def shrink(images: Tensor, filters: Sequence[Sequence[float]], cover: bool = Fal
     The results are tiled: the filter across picks the row of tiles, and the filter down picks the column.
     With `cover`, a last row or column that no output would reach is repeated, to give one more.
     """
-    check_size("images", images, len(filters[0]) - cover)
     return OP([images, _on_device(tuple(map(tuple, filters)), images.device)], cover)[0]
 
 
@@ -37,6 +36,9 @@ def _on_device(filters: tuple[tuple[float, ...], ...], device: torch.device) -> 
 
 class Shrink(MetricOp):
     name = "shrink"
+
+    def check(self, inputs: Tensors, options: list[float]) -> None:
+        check_size("images", inputs[0], inputs[1].shape[1] - int(options[0]))
 
     def reference(self, inputs: Tensors, options: list[float]) -> Tensors:
         images, filters = (x.double() for x in inputs)

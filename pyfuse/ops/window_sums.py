@@ -5,6 +5,7 @@ from math import inf, pi
 import torch
 from torch import Tensor
 
+from pyfuse.errors import InputError
 from pyfuse.ops.checks import check_size
 from pyfuse.ops.filters import gaussian_taps, separable
 from pyfuse.ops.metric_op import MetricOp, quotient
@@ -17,6 +18,8 @@ def vif_sums(images: Tensor, side: int, capped: bool) -> Tensor:
 
     The window is a Gaussian of sigma `side / 5`, for a side up to 17. `capped` saturates products at 255.
     """
+    if side not in range(1, 18, 2):
+        raise InputError(f"side must be odd and at most 17, not {side}")
     check_size("images", images, side)
     return VIF([images], side, capped)[0]
 

@@ -23,14 +23,14 @@ import os, sys
 from pyfuse.cli import main
 from pyfuse.evaluation import methods
 
-def read(path, real=methods.read_visible):
+def read(path, role, real=methods.read_levels):
     with open(f"read{os.environ['RANK']}.log", "a") as log:
         print(path, file=log)
     if os.environ["RANK"] == "1" and "CRASH" in os.environ:
         raise MemoryError
-    return real(path)
+    return real(path, role)
 
-methods.read_visible = read
+methods.read_levels = read
 main(sys.argv[1:])
 """
 

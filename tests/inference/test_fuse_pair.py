@@ -200,6 +200,15 @@ def test_a_cameras_record_is_corrected_only_by_what_parallax_explains(error, lef
     assert chosen.matrix[0, 2] == pytest.approx(left, abs=2)
 
 
+@pytest.mark.parametrize("rows", [1, 5])
+def test_flipped_and_read_only_arrays_work(rows):
+    ir, vi = RNG.integers(256, size=(rows, 9), dtype=np.uint8), RNG.integers(256, size=(rows, 9, 3), dtype=np.uint8)
+    want = fuse(ir, vi, BLEND)
+    assert_array_equal(fuse(ir[::-1], vi[::-1], BLEND), want[::-1])
+    ir.flags.writeable = vi.flags.writeable = False
+    assert_array_equal(fuse(ir, vi, BLEND), want)
+
+
 def test_telemetry_rows_are_cut_off():
     raw = RNG.integers(8000, 8400, (60, 80), dtype=np.uint16)
     vi = np.zeros((60, 80), np.uint8)

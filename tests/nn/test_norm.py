@@ -53,3 +53,27 @@ def test_pruned_and_parametrised_weights_are_current():
     parametrize.register_parametrization(block.square, "weight", nn.Tanh())
     plain_block.square.weight.tanh_()
     torch.testing.assert_close([layer(x), block(x)], [plain_layer(x), plain_block(x)])
+
+
+def test_training_may_follow_an_eval_pass_in_one_graph(backend):
+    block, x = ConvNorm(2, 3), torch.randn(2, 2, 5, 5)
+    (block.eval()(x) + block.train()(x)).sum().backward()
+    assert block.norm.weight.grad.any()
+
+
+def test_bfloat16_statistics_move_under_autocast():
+    block = ConvNorm(2, 3).bfloat16()
+    with torch.autocast("cpu", torch.bfloat16):
+        block(torch.randn(2, 2, 5, 5) + 3)
+    assert block.norm.running_mean.any()
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_backward_and_global_hooks_reach_the_norm(training):
+    block, x, seen = ConvNorm(2, 3).train(training), torch.randn(2, 2, 5, 5), []
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
+        block(x)
+    assert block.norm in seen
+    block.norm.register_full_backward_hook(lambda *_: seen.append("backward"))
+    block(x).sum().backward()
+    assert seen[-1] == "backward"

@@ -110,6 +110,19 @@ assert os.wait()[1] == 0
     assert python("-c", script).returncode == 0
 
 
+def test_kernels_may_first_load_in_a_forked_child():
+    script = """
+import os, signal, torch, pyfuse
+torch.set_num_threads(2)
+x = torch.rand(1, 4, 200, 200).exp()
+if not os.fork():
+    signal.alarm(60)
+    os._exit(int(pyfuse.nn.HPDCB(4, 4)(x).shape != x.shape))
+assert os.wait()[1] == 0
+"""
+    assert python("-c", script).returncode == 0
+
+
 def test_kernels_run_in_data_loader_workers():
     script = """
 import torch, pyfuse

@@ -6,8 +6,9 @@ from torch.nn import functional as F
 
 from pyfuse.inference.alignment.geometry import resizing, scaled, size_of
 from pyfuse.inference.alignment.orientation import blurred
-from pyfuse.inference.alignment.resampling import as_tensor, resize
+from pyfuse.inference.alignment.resampling import resize
 from pyfuse.inference.alignment.transform import Alignment
+from pyfuse.inference.arrays import as_tensor
 
 _LONGEST_SIDE = 800
 _SQUARES = 8

@@ -17,6 +17,7 @@ from pyfuse.inference.alignment.geometry import (
     scaled,
     shift,
 )
+from pyfuse.inference.arrays import as_tensor
 
 _BAND_PIXELS = 2**20
 _KEPT_PIXELS = 3840 * 2160  # up to video sizes, the grid and coverage are kept: 12 bytes a pixel
@@ -58,11 +59,6 @@ class Resampler:
                 depth = (a * x + (b * y + c)).clamp_(0, 1)
                 coverage *= depth * depth * (3 - 2 * depth)
             yield rows, sampling_grid(self._to_source, ir_size, x, y), coverage
-
-
-def as_tensor(picture: np.ndarray) -> Tensor:
-    """(H, W) as float32 (1, 1, H, W), sharing its memory where torch can."""
-    return torch.from_numpy(np.require(picture, np.float32, ["C", "W"]))[None, None]
 
 
 def resize(pictures: Tensor, size: Size) -> Tensor:

@@ -6,7 +6,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from pyfuse.inference.alignment.geometry import Size, magnification, resizing, scaled, size_of
-from pyfuse.inference.alignment.resampling import as_tensor, resize, sampling_grid
+from pyfuse.inference.alignment.resampling import resize, sampling_grid
+from pyfuse.inference.arrays import as_tensor
 from pyfuse.io import luma
 
 _MOST_PIXELS = 800 * 600
