@@ -52,17 +52,25 @@ SETTINGS = [
 ]
 
 
-def run(setting: Setting, suite: str) -> dict[str, Any]:
-    names = [name for name in NAMES[suite] if setting.fits(suite, name)]
-    if not names:
-        return {suite: []}
+def race(setting: Setting, suite: str, names: list[str]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "results.json")
         options = ["--suite", suite, "--shape", *setting[:3], "--width", setting.width, "--threads", setting.threads]
         options += ["--rounds", 3, "--json", results, *(f"--only={name}" for name in names)]
         command = [sys.executable, "-m", "benchmarks", *map(str, options)]
-        subprocess.run(command, env=os.environ | (HELD_TO_AVX2 if setting.avx2 else {}), stdout=subprocess.DEVNULL)
+        environment = os.environ | (HELD_TO_AVX2 if setting.avx2 else {})
+        status = subprocess.run(command, env=environment, stdout=subprocess.DEVNULL).returncode
+        if not results.exists():
+            raise SystemExit(f"{setting}: {', '.join(names)} ended with status {status}, and no results")
         return json.loads(results.read_text())
+
+
+def run(setting: Setting, suite: str) -> dict[str, Any]:
+    names = [name for name in NAMES[suite] if setting.fits(suite, name)]
+    # A race gives no memory back, so on large pictures each has a process of its own.
+    groups = [[name] for name in names] if setting.height * setting.columns > 2e6 else [names]
+    found = [race(setting, suite, group) for group in groups]
+    return {"machine": found[0]["machine"], suite: [row for results in found for row in results[suite]]}
 
 
 def cell(row: dict[str, Any] | None) -> str:
@@ -73,14 +81,18 @@ def cell(row: dict[str, Any] | None) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
-    parser.add_argument("--json", type=Path, help="write every timing here")
-    path = parser.parse_args().json
-    results: dict[str, dict[str, Any]] = {str(setting): {} for setting in SETTINGS}
+    parser.add_argument("--json", type=Path, help="write every timing here, keeping the rows that are not run")
+    parser.add_argument("--suite", action="append", choices=NAMES, help="repeatable; default: both")
+    parser.add_argument("--row", action="append", type=int, choices=range(len(SETTINGS)), help="repeatable")
+    args = parser.parse_args()
+    path, settings = args.json, [SETTINGS[row] for row in args.row] if args.row else SETTINGS
+    results = json.loads(path.read_text()) if path and path.exists() else {}
     failed = False
-    for suite, names in NAMES.items():
+    for suite in args.suite or NAMES:
+        names = NAMES[suite]
         print_head(f"{suite}: speed-ups, bold if missed", "", *names)
-        for setting in SETTINGS:
-            results[str(setting)] |= run(setting, suite)
+        for setting in settings:
+            results.setdefault(str(setting), {}).update(run(setting, suite))
             rows = {row["name"]: row for row in results[str(setting)][suite]}
             failed |= any(row["missed"] or row["disagreeing"] for row in rows.values())
             print_row(setting, *(cell(rows.get(name)) for name in names))
