@@ -17,8 +17,13 @@ from benchmarks.report import print_head, print_row
 HELD_TO_AVX2 = {"PYFUSE_ISA": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
 BLOCKS = ("HPDCB", "CMFC", "FFB", "Conv3x3")
 NAMES = {"inference": ("BCMFIFuse", "TwoBranchGenerator", *BLOCKS), "training": ("BCMFIFuse", *BLOCKS, "FR")}
-# Of float32 maps that the hungriest rival holds at once, which tells what fits in 4 GiB.
-MAPS_ALIVE = {("training", "BCMFIFuse"): 110, ("training", "FR"): 16, ("training", "HPDCB"): 16}
+# Roughly how many float32 maps the hungriest rival holds at once, which tells what fits in 4 GiB.
+MAPS_ALIVE = {
+    ("inference", "BCMFIFuse"): 24,
+    ("training", "BCMFIFuse"): 110,
+    ("training", "FR"): 16,
+    ("training", "HPDCB"): 16,
+}
 
 
 class Setting(NamedTuple):
