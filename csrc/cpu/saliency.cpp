@@ -52,7 +52,9 @@ void count_levels(const Plane plane, const Patch& patch, Index* counts) {
 
 // One table for each plane.
 const float* saliency_tables(Scratch& scratch, const Array& image, int threads) {
-  const Grid grid = bands(plane_count(image), image, kBandPixels);
+  // Each band costs a histogram, so these stay large even in a small image.
+  const int rows = int(ceil_div(Index{kBandPixels}, int(image.width())));
+  const Grid grid{plane_count(image), image.height(), image.width(), rows, int(image.width())};
   Index* counts = scratch.zeros<Index>(grid.count() * kLevels);
   float* tables = scratch.take<float>(grid.images * kLevels);
   parallel_for(threads, grid.count(), [&](Index item, int) {
