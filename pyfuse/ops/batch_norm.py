@@ -37,11 +37,12 @@ class BatchNorm(CpuOp):
         check_shape("the norm's bias", bias, x.shape[1:2])
 
     def reference(self, inputs: Tensors, options: list[float]) -> Tensors:
-        (x, weight, bias), (eps, relu) = inputs, options
+        """In float64, as the kernels' totals are. Users reach it only for second derivatives."""
+        (x, weight, bias), (eps, relu) = (values.double() for values in inputs), options
         variance, mean = torch.var_mean(x, (0, 2, 3), correction=0)
         scale = weight * torch.rsqrt(variance + eps)
         y = (x - mean[:, None, None]) * scale[:, None, None] + bias[:, None, None]
-        return [y.relu() if relu else y, mean, variance]
+        return [values.to(inputs[0].dtype) for values in (y.relu() if relu else y, mean, variance)]
 
     def outputs(self, inputs: Tensors, options: list[float], needs_grad: list[bool]) -> list[Output]:
         x, weight, _ = inputs

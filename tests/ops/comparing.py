@@ -17,7 +17,11 @@ def assert_near(got, want, tolerance=3e-5):
 def values_and_gradients(call, inputs, make_upstream=upstream):
     outputs = list(call(inputs))
     wanted = [x for x in inputs if x.requires_grad]
-    return outputs + list(torch.autograd.grad(outputs, wanted, make_upstream(outputs)) if wanted else [])
+    if not wanted:
+        return outputs
+    # A batch norm's mean, for one, does not depend on its weight.
+    reached = [pair for pair in zip(outputs, make_upstream(outputs), strict=True) if pair[0].requires_grad]
+    return outputs + list(torch.autograd.grad([y for y, _ in reached], wanted, [grad for _, grad in reached]))
 
 
 def in_float64(inputs):
