@@ -1,8 +1,9 @@
 """Infrared/visible image fusion on fused native kernels."""
 
-import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from pyfuse import process as process  # which notes the importing process now
 
 if TYPE_CHECKING:
     from pyfuse import losses, metrics, models, nn
@@ -13,7 +14,6 @@ if TYPE_CHECKING:
 
 __all__ = ["fuse", "load_model", "losses", "metrics", "models", "nn", "train", "use_backend"]
 
-_IMPORTING_PROCESS = os.getpid()  # noted here, since the kernels may first load in a forked child
 _HOMES = {"fuse": "inference", "load_model": "models", "train": "training", "use_backend": "ops"}
 
 

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 import torch  # before the extension, which then shares torch's OpenMP runtime
 
-from pyfuse import _IMPORTING_PROCESS
 from pyfuse.errors import BackendError
+from pyfuse.process import is_forked
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -77,5 +77,5 @@ def launch(
 ) -> None:
     """Runs a kernel on lists of tensors, or what `read_plain` made of one, in the order of csrc/common/ops.h."""
     # OpenMP's threads do not survive a fork, and a child that waits for them hangs.
-    threads = torch.get_num_threads() if os.getpid() == _IMPORTING_PROCESS else 1
+    threads = 1 if is_forked() else torch.get_num_threads()
     getattr(getattr(extension(), instruction_set(few_channels)), kernel)(*tensors, options, threads)
