@@ -39,7 +39,7 @@ def _rounds(inputs: Tensors) -> bool:
     """Whether to take bfloat16 products: in CPU inference under autocast, where the processor has them."""
     if not torch.is_autocast_enabled("cpu") or torch.get_autocast_dtype("cpu") != torch.bfloat16:
         return False
-    ROUNDED.check(inputs, [])
+    check_map("x", inputs[0])  # `takes` reads it before the op has checked anything
     return ROUNDED.takes(inputs) and extension.has_bfloat16()
 
 
