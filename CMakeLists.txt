@@ -27,10 +27,10 @@ foreach(source IN LISTS sources)
   string(APPEND digests "${source}=${digest} ")
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS csrc/${source})
 endforeach()
+file(CONFIGURE OUTPUT digests.cpp CONTENT "extern const char kSourceDigests[] = \"${digests}\";\n")
 
-Python_add_library(_pyfuse_native MODULE WITH_SOABI csrc/bindings.cpp csrc/buffer.cpp)
+Python_add_library(_pyfuse_native MODULE WITH_SOABI csrc/bindings.cpp csrc/buffer.cpp ${PROJECT_BINARY_DIR}/digests.cpp)
 target_link_libraries(_pyfuse_native PRIVATE pybind11::headers)
-set_source_files_properties(csrc/bindings.cpp PROPERTIES COMPILE_DEFINITIONS "PYFUSE_SOURCES=\"${digests}\"")
 
 function(add_instruction_set name folder)
   file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/${folder}/*.cpp)

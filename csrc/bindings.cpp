@@ -3,6 +3,8 @@
 
 #include "buffer.h"
 
+extern const char kSourceDigests[];  // written by CMakeLists.txt
+
 PYFUSE_DECLARE_CPU_KERNELS(baseline)
 #ifdef __x86_64__
 PYFUSE_DECLARE_CPU_KERNELS(avx2)
@@ -102,7 +104,7 @@ PYBIND11_MODULE(_pyfuse_native, module) {
 #endif
   module.def("read_plain", read_plain);
   module.attr("instruction_sets") = instruction_sets;
-  module.attr("sources") = PYFUSE_SOURCES;
+  module.attr("sources") = static_cast<const char*>(kSourceDigests);
 #ifdef _OPENMP
   module.attr("threaded") = true;
 #else
