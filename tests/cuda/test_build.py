@@ -3,12 +3,20 @@
 import os
 import shutil
 import subprocess
+import sysconfig
+from pathlib import Path
 
 import pytest
 
-from tests.emulator.build import ROOT, find_tool
+ROOT = Path(__file__).parents[2]
 
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
+
+
+def find_tool(name):
+    """Prefers the one that the `test` extra installed."""
+    found = shutil.which(name, path=sysconfig.get_path("scripts")) or shutil.which(name)
+    return found or pytest.skip(f"{name} is not installed")
 
 
 def cmake(*arguments, **environment):

@@ -3,10 +3,11 @@
 import pytest
 import torch
 
+from benchmarks.instructions.cards import CARDS
 from benchmarks.workloads import PaperLoss
 from pyfuse import use_backend
-from tests.emulator.build import load
-from tests.ops.targets import CARDS, emulated
+from pyfuse.ops import cuda
+from tests.ops.targets import emulated
 
 
 @pytest.mark.parametrize(
@@ -14,7 +15,8 @@ from tests.ops.targets import CARDS, emulated
     [("sm_75", 16, 16), ("sm_80", 32, 32), ("sm_90", 32, 32), ("sm_120", 32, 16)],
 )
 def test_the_fused_hpdcb_fits_where_expected(name, widest_half, widest_float):
-    card = load().Card(*CARDS[name])
+    with emulated(CARDS[name]) as device:
+        card = cuda.runtime.card(device)
     # Float32 weights of width 32 take 108 KiB, and a card without tensor cores holds all types as float32.
     for dtype, widest in ((torch.float16, widest_half), (torch.bfloat16, widest_half), (torch.float32, widest_float)):
         assert [width for width in (16, 32, 64) if card.fits_hpdcb(dtype, width)] == [*range(16, widest + 1, 16)]
@@ -25,7 +27,7 @@ def test_the_fused_hpdcb_fits_where_expected(name, widest_half, widest_float):
 @pytest.mark.parametrize("name", CARDS)
 def test_a_training_step_launches_within_the_limit(name, width, autocast):
     network = PaperLoss(width, depth=1)
-    with emulated(name), use_backend("native"):
+    with emulated(CARDS[name]), use_backend("native"):
         with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
             loss = network(*torch.rand(2, 2, 1, 11, 11))
         gradients = torch.autograd.grad(loss, list(network.parameters()))

@@ -8,9 +8,14 @@ import torch
 from pyfuse import use_backend
 from pyfuse.ops import first_use, memory
 from pyfuse.ops.extension import instruction_sets, use_instruction_set
-from tests.ops.targets import emulated, tf32, without_first_use_check
+from tests.ops.targets import emulated, single, tf32, without_first_use_check
 
-GPUS = ["emulated", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
+GPUS = [
+    "emulated",
+    "emulated_single",
+    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
+]
+_PLACES = {"emulated": emulated, "emulated_single": lambda: emulated(single()), "cuda": contextlib.nullcontext}
 
 
 @pytest.fixture
@@ -29,7 +34,7 @@ def nothing_checked_yet(monkeypatch):
 
 
 def running_on(name):
-    place = {"emulated": emulated, "cuda": contextlib.nullcontext}.get(name, lambda: use_instruction_set(name))
+    place = _PLACES.get(name, lambda: use_instruction_set(name))
     with use_backend("native"), tf32(False), without_first_use_check(), place():
         yield torch.device("cuda", 0) if name == "cuda" else torch.device("cpu")
 

@@ -1,51 +1,38 @@
 """The places where kernels run in tests."""
 
 import contextlib
+from dataclasses import replace
 from unittest import mock
 
+import pytest
 import torch
 
-from pyfuse.ops import cuda, first_use
-from tests.emulator.build import load
-
-# Multiprocessors, shared memory for a block, and tensor cores. Few multiprocessors make blocks walk many tiles.
-CARDS = {
-    "sm_75": (2, 64 << 10, False),
-    "sm_80": (2, 163 << 10, True),
-    "sm_90": (3, 227 << 10, True),
-    "sm_120": (2, 99 << 10, True),
-}
-
-
-class EmulatedRuntime(cuda.Runtime):
-    device_type = "cpu"
-
-    def __init__(self, card):
-        self._module, self._card = load(), card
-
-    def module(self):
-        return self._module
-
-    def card(self, device):
-        return self._card
-
-    def selecting(self, device):
-        return contextlib.nullcontext()
-
-    def stream(self, device):
-        return 0
-
-    def is_capturing(self):
-        return False
+from benchmarks.instructions.cards import H100
+from benchmarks.instructions.emulation import emulating, runtime
+from benchmarks.instructions.toolchain import Unavailable
+from pyfuse.ops import first_use
 
 
 @contextlib.contextmanager
-def emulated(card=None):
-    """Sends CPU tensors to the CUDA kernels, on the emulator. `card` is a Card or a name in CARDS."""
-    if card is None or isinstance(card, str):
-        card = load().Card(*CARDS[card or "sm_90"])
-    with mock.patch.object(cuda, "runtime", EmulatedRuntime(card)):
+def skipping_if_unavailable():
+    try:
+        yield
+    except Unavailable as reason:
+        pytest.skip(str(reason))
+
+
+@contextlib.contextmanager
+def emulated(card=H100, **options):
+    """Sends CPU tensors to the CUDA kernels' machine code, on the interpreter."""
+    with skipping_if_unavailable():
+        runtime()
+    with emulating(card, **options):
         yield torch.device("cpu")
+
+
+def single(card=H100):
+    """The card with one multiprocessor that holds one block, which therefore walks every tile."""
+    return replace(card, multiprocessors=1, blocks=1)
 
 
 def without_first_use_check():

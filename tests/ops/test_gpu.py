@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.utils.checkpoint
 
+from benchmarks.instructions.cards import CARDS
 from pyfuse import losses, use_backend
 from pyfuse.errors import BackendError
 from pyfuse.models import BCMFIFuse, TwoBranchGenerator
@@ -17,7 +18,7 @@ from pyfuse.ops.cpu_op import CpuOp
 from pyfuse.ops.diagnosis import cuda_kernels
 from pyfuse.ops.examples import EXAMPLES
 from tests.ops.comparing import assert_near, expected, values_and_gradients
-from tests.ops.targets import CARDS, emulated, tf32, without_first_use_check
+from tests.ops.targets import emulated, single, tf32, without_first_use_check
 
 FEATURE_OPS = [
     name for name, case in EXAMPLES.items() if case.op.differentiable is None and not isinstance(case.op, CpuOp)
@@ -83,7 +84,7 @@ def test_tf32_follows_torchs_setting(gpu):
 @pytest.mark.parametrize("channels", [16, 32])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 3e-5), FORMATS["float16"]])
 def test_emulated_cards_with_less_shared_memory(card, name, channels, dtype, tolerance):
-    with emulated(card) as device, use_backend("native"), tf32(False), without_first_use_check():
+    with emulated(single(CARDS[card])) as device, use_backend("native"), tf32(False), without_first_use_check():
         check(name, (1, channels, 19, 18), device, dtype, tolerance)
 
 
@@ -121,7 +122,7 @@ def test_auto_leaves_untuned_widths_to_the_reference(gpu):
 @pytest.mark.parametrize("allow_tf32", [False, True])
 def test_emulated_kernels_pass_every_first_use_check(allow_tf32):
     with emulated() as device, tf32(allow_tf32):
-        finding = cuda_kernels(device, "emulator")
+        finding = cuda_kernels(device, "interpreter")
     assert finding.healthy, finding.text
 
 
@@ -207,7 +208,7 @@ def test_cuda_graphs_replay_on_a_side_stream_without_waiting(name):
             run()
         with torch.cuda.graph(graph, stream=stream):
             captured = run()
-        inputs[0].data.copy_(inputs[0].data.flip(3))
+        inputs[0].data.copy_(inputs[0].data.flip(-1))
         graph.replay()
         assert all(map(torch.equal, captured, run()))
 
