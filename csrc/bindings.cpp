@@ -5,10 +5,10 @@
 
 extern const char kSourceDigests[];  // written by CMakeLists.txt
 
-PYFUSE_DECLARE_CPU_KERNELS(baseline)
+PYFUSE_DECLARE_WEAK_KERNELS(baseline)
 #ifdef __x86_64__
-PYFUSE_DECLARE_CPU_KERNELS(avx2)
-PYFUSE_DECLARE_CPU_KERNELS(avx512)
+PYFUSE_DECLARE_WEAK_KERNELS(avx2)
+PYFUSE_DECLARE_WEAK_KERNELS(avx512)
 #endif
 #ifdef PYFUSE_BFLOAT16
 namespace pyfuse::bfloat16 {
@@ -23,7 +23,7 @@ struct Runner {
   using Context = pyfuse::Context;
   Context context;
 
-  Runner(Options options, py::handle threads) : context{options, threads.cast<int>()} {}
+  explicit Runner(py::handle threads) : context{threads.cast<int>()} {}
 
   template <class Kernel, class... Arrays>
   void run(Kernel kernel, const Arrays&... arrays) const {
@@ -76,14 +76,12 @@ py::object read_plain(const py::tuple& lists, bool grad_enabled) {
 }  // namespace
 }  // namespace pyfuse
 
-#define BIND_TARGET(name, usable)                      \
-  if (usable) {                                        \
-    namespace kernels = pyfuse::name;                  \
-    py::module_ target = module.def_submodule(#name);  \
-    PYFUSE_BIND_KERNELS                                \
-    PYFUSE_CPU_OPS(PYFUSE_BIND_FORWARD)                \
-    PYFUSE_CPU_OPS_WITH_BACKWARD(PYFUSE_BIND_BACKWARD) \
-    instruction_sets.append(#name);                    \
+#define BIND_TARGET(name, usable)                     \
+  if (usable) {                                       \
+    namespace kernels = pyfuse::name;                 \
+    py::module_ target = module.def_submodule(#name); \
+    PYFUSE_BIND_KERNELS                               \
+    instruction_sets.append(#name);                   \
   }
 
 PYBIND11_MODULE(_pyfuse_native, module) {

@@ -6,7 +6,7 @@
 #include <array>
 #include <cstring>
 
-#include "common/ops.h"
+#include "arguments.h"
 
 namespace pyfuse {
 
@@ -50,26 +50,51 @@ inline Array to_array(py::handle tensor, Index* dimensions = nullptr) {
   return array;
 }
 
-// Fills a struct of arrays in order, from a list of tensors or from Arrays as bytes. Any past their end stay unused.
-template <class Arrays>
-Arrays unpack(py::handle tensors) {
-  std::array<Array, sizeof(Arrays) / sizeof(Array)> flat{};
+// Fills a struct's arrays in order, from a list of tensors or from Arrays as bytes. Any past their end stay unused.
+inline void fill_arrays(void* whole, const Fields& fields, py::handle tensors) {
+  const auto place = [&](size_t index) { return static_cast<char*>(whole) + fields.tensors.at(index).offset; };
   if (py::isinstance<py::bytes>(tensors)) {
-    std::memcpy(flat.data(), PyBytes_AS_STRING(tensors.ptr()), std::min(sizeof flat, py::len(tensors)));
-  } else {
-    size_t index = 0;
-    for (const py::handle tensor : tensors.cast<py::list>()) flat.at(index++) = to_array(tensor);
+    for (size_t i = 0; i < py::len(tensors) / sizeof(Array); ++i)
+      std::memcpy(place(i), PyBytes_AS_STRING(tensors.ptr()) + i * sizeof(Array), sizeof(Array));
+    return;
   }
-  Arrays arrays;
-  std::memcpy(&arrays, flat.data(), sizeof arrays);
-  return arrays;
+  size_t index = 0;
+  for (const py::handle tensor : tensors.cast<py::list>()) *reinterpret_cast<Array*>(place(index++)) = to_array(tensor);
 }
 
-inline Options to_options(const py::sequence& values) {
-  Options options{};
-  for (size_t i = 0; i < std::min(values.size(), std::size(options.values)); ++i)
-    options.values[i] = values[i].cast<float>();
-  return options;
+inline void fill_options(void* whole, const Fields& fields, const py::sequence& values) {
+  if (values.size() != fields.options.size()) throw py::value_error("a kernel got the wrong number of options");
+  for (size_t i = 0; i < fields.options.size(); ++i) {
+    void* place = static_cast<char*>(whole) + fields.options[i].offset;
+    const double value = values[i].cast<double>();
+    switch (fields.options[i].kind) {
+      case Fields::Kind::kBool:
+        *static_cast<bool*>(place) = value != 0;
+        break;
+      case Fields::Kind::kInt:
+        *static_cast<int*>(place) = int(value);
+        break;
+      case Fields::Kind::kFloat:
+        *static_cast<float*>(place) = float(value);
+        break;
+      default:
+        *static_cast<double*>(place) = value;
+    }
+  }
+}
+
+template <class Struct>
+Struct unpack(py::handle tensors) {
+  Struct filled{};
+  fill_arrays(&filled, fields_of<Struct>(), tensors);
+  return filled;
+}
+
+template <class In>
+In unpack(py::handle tensors, const py::sequence& options) {
+  In in = unpack<In>(tensors);
+  fill_options(&in, fields_of<In>(), options);
+  return in;
 }
 
 // A Runner is made from the last argument of a call, and runs the kernel in the context that it describes.
@@ -80,22 +105,32 @@ struct Binder {
   using Context = typename Runner::Context;
 
   static void forward(py::module_& module, const char* name, void (*kernel)(const In&, const Out&, const Context&)) {
+    if (!kernel) return;
     module.def(name, [kernel](py::object in, py::list out, py::sequence options, py::object setting) {
-      Runner(to_options(options), setting).run(kernel, unpack<In>(in), unpack<Out>(out));
+      Runner(setting).run(kernel, unpack<In>(in, options), unpack<Out>(out));
     });
   }
 
   static void backward(py::module_& module, const char* name,
                        void (*kernel)(const In&, const Out&, const Out&, const In&, const Context&)) {
+    if (!kernel) return;
     module.def(name, [kernel](py::object in, py::object out, py::object grad_out, py::list grad_in,
                               py::sequence options, py::object setting) {
-      Runner(to_options(options), setting)
-          .run(kernel, unpack<In>(in), unpack<Out>(out), unpack<Out>(grad_out), unpack<In>(grad_in));
+      Runner(setting).run(kernel, unpack<In>(in, options), unpack<Out>(out), unpack<Out>(grad_out),
+                          unpack<In>(grad_in));
     });
   }
 };
 
 }  // namespace pyfuse
+
+// A kernel that has no definition yet is null, and stays out of the module.
+#define PYFUSE_DECLARE_WEAK_FORWARD(name, Op) __attribute__((weak)) PYFUSE_DECLARE_FORWARD(name, Op)
+#define PYFUSE_DECLARE_WEAK_BACKWARD(name, Op) __attribute__((weak)) PYFUSE_DECLARE_BACKWARD(name, Op)
+#define PYFUSE_DECLARE_WEAK_KERNELS(target)                                                      \
+  namespace pyfuse::target {                                                                     \
+  PYFUSE_OPS(PYFUSE_DECLARE_WEAK_FORWARD) PYFUSE_OPS_WITH_BACKWARD(PYFUSE_DECLARE_WEAK_BACKWARD) \
+  }
 
 // These expect `Runner`, `kernels` and `target` to name a runner, a namespace and a Python module.
 #define PYFUSE_BIND_FORWARD(name, Op) Binder<Runner, Op>::forward(target, #name "_forward", &kernels::forward);

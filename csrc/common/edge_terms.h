@@ -41,28 +41,28 @@ PYFUSE_SHARED EdgeTerm<T> strength_error(const Window<T>& image, T target) {
 }
 
 template <class T>
-PYFUSE_SHARED EdgeTerm<T> edge_term(Detail, const Window<T>* image, float) {
+PYFUSE_SHARED EdgeTerm<T> edge_term(const Detail::In&, const Window<T>* image) {
   return strength_error(image[0], stronger(image[1].strength(), image[2].strength()));
 }
 
 template <class T>
-PYFUSE_SHARED EdgeTerm<T> edge_term(SignedDetail, const Window<T>* image, float) {
+PYFUSE_SHARED EdgeTerm<T> edge_term(const SignedDetail::In&, const Window<T>* image) {
   const T across = image[0].across() - stronger(image[1].across(), image[2].across());
   const T down = image[0].down() - stronger(image[1].down(), image[2].down());
   return {magnitude(across) + magnitude(down), {sign(across), sign(down)}, T{}};
 }
 
 template <class T>
-PYFUSE_SHARED EdgeTerm<T> edge_term(Reconstruction, const Window<T>* image, float) {
+PYFUSE_SHARED EdgeTerm<T> edge_term(const Reconstruction::In&, const Window<T>* image) {
   const EdgeTerm<T> edges = strength_error(image[0], image[1].strength());
   const T error = image[0].centre - image[1].centre;
   return {edges.value + error * error, {edges.by_response[0], edges.by_response[1]}, 2.f * error};
 }
 
 template <class T>
-PYFUSE_SHARED EdgeTerm<T> edge_term(Content, const Window<T>* image, float xi) {
+PYFUSE_SHARED EdgeTerm<T> edge_term(const Content::In& in, const Window<T>* image) {
   const T error = image[0].centre - image[1].centre, detail = image[0].laplacian() - image[2].laplacian();
-  return {error * error + xi * detail * detail, {2.f * xi * detail, T{}}, 2.f * error};
+  return {error * error + in.xi * detail * detail, {2.f * in.xi * detail, T{}}, 2.f * error};
 }
 
 // The transpose of a filter with replicate padding is a filter too. It pads the slopes by replication, and

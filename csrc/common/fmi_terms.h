@@ -98,7 +98,7 @@ PYFUSE_SHARED T shared_information(Marginal<T> p, Marginal<T> q) {
 }
 
 template <class T, class M>
-PYFUSE_SHARED void local_terms(FmiSum, const Window<T>* image, const Overhang<M>& over, const Options&, T* sums) {
+PYFUSE_SHARED void local_terms(const FmiSum::In&, const Window<T>* image, const Overhang<M>& over, T* sums) {
   if (over.top || over.bottom) return;
   const auto equal_to_fused = [&f = image[2]](const Window<T>& v) {
     return (v.nw == f.nw) & (v.n == f.n) & (v.ne == f.ne) & (v.w == f.w) & (v.centre == f.centre) & (v.e == f.e) &

@@ -112,12 +112,10 @@ constexpr int kPlain = 1, kQabf = 2, kNabf = 4;
 
 // `sums` starts at zero.
 template <class T, class M>
-PYFUSE_SHARED void local_terms(GradientSums, const Window<T>* image, const Overhang<M>& over, const Options& options,
-                               T* sums) {
-  const int parts = int(options[2]);
-  if (parts & kPlain) add_plain_gradients(image[2], over, sums);
-  if (parts & kQabf) add_qabf(image, options[1], sums + 5);
-  if (parts & kNabf) add_nabf(image, over, options[1] == 0, sums + 7);
+PYFUSE_SHARED void local_terms(const GradientSums::In& in, const Window<T>* image, const Overhang<M>& over, T* sums) {
+  if (in.parts & kPlain) add_plain_gradients(image[2], over, sums);
+  if (in.parts & kQabf) add_qabf(image, in.tie, sums + 5);
+  if (in.parts & kNabf) add_nabf(image, over, in.tie == 0, sums + 7);
 }
 
 }  // namespace pyfuse

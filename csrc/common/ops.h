@@ -1,20 +1,16 @@
-// Each op's arguments, in the order in which pyfuse/ops passes them. Python has checked every shape.
+// Each op's arguments. Python has checked every shape, type and option, and csrc/arguments.h gives its names for them.
 // Inputs have any strides. Outputs are dense, and feature maps among them are channels-last.
+//
+// A backward kernel gets the inputs, the outputs that the op keeps, and the outputs' gradients. It writes each array
+// of `grad_in` that is present, and reads options from `in` only.
 #pragma once
 
 #include "common/array.h"
 
 namespace pyfuse {
 
-struct Options {
-  float values[3];
-
-  PYFUSE_SHARED float operator[](int index) const { return values[index]; }
-};
-
 // What a CPU kernel needs beside its arrays. CUDA has its own, in cuda/basics.h.
 struct Context {
-  Options options;
   int threads;
 };
 
@@ -23,33 +19,39 @@ struct Conv {
 };
 
 // On CUDA the weight may also be 1x3, 3x1 or 1x1, and dilated.
-struct Conv3x3 {  // options: slope, dilation
+struct Conv3x3 {
   struct In {
     Array x;
     Conv conv;
-    Array skip;
+    Array skip;  // its gradient is that of x, and is written there only
+    float slope;
+    int dilation;
   };
   struct Out {
     Array y;
   };
 };
 
-struct NormedConv3x3 {  // options: slope, eps
+struct NormedConv3x3 {
   struct In {
     Array x;
     Conv conv, norm;
     Array mean, variance, skip;
+    float slope, eps;
   };
   using Out = Conv3x3::Out;
 };
 
-struct BatchNorm {  // options: eps, whether a ReLU follows
+struct BatchNorm {
   struct In {
     Array x;
     Conv norm;
+    float eps;
+    bool relu;
   };
   struct Out {
-    Array y, mean, variance;
+    Array y;
+    Array mean, variance;  // float32; they are kept, and have no gradients
   };
 };
 
@@ -96,15 +98,8 @@ struct SpatialAttention {
     } source[2];
   };
   struct Out {
-    Array gate[2], shared;
-  };
-};
-
-// What CMFC makes of two groups' attention, one gate; or FFB of one group's, a gate for each source.
-struct SpatialGates {
-  using In = SpatialAttention::In;
-  struct Out {
-    Array gate[2];
+    Array gate[2];  // a gate that nothing used has no gradient, which counts as zero
+    Array shared;
   };
 };
 
@@ -127,7 +122,7 @@ struct Pooled {
   };
 };
 
-struct ChannelGates {  // options: whether they are FFB's, and not CMFC's
+struct ChannelGates {
   struct In {
     struct {
       struct {
@@ -135,9 +130,21 @@ struct ChannelGates {  // options: whether they are FFB's, and not CMFC's
         Conv linear;
       } pooling[2];  // the means, and the peaks
     } source[2];
+    bool per_modality;  // FFB's gate for each source, and not CMFC's one gate
   };
   struct Out {
     Array gate[2];
+  };
+};
+
+// All the gates of one block. One group of maps gives FFB's, two of each kind. Two groups give CMFC's, one of each.
+struct AttentionGates {
+  struct In {
+    SpatialAttention::In spatial;
+    ChannelGates::In channel;
+  };
+  struct Out {
+    Array spatial[2], channel[2];
   };
 };
 
@@ -151,18 +158,20 @@ struct Merge {
   };
 };
 
-struct BlockMeans {  // options: side
+struct BlockMeans {
   struct In {
     Array image;
+    int side;
   };
   struct Out {
     Array means;
   };
 };
 
-struct BlockMix {  // options: side
+struct BlockMix {
   struct In {
     Array ir, vi, changes;
+    int side;
   };
   struct Out {
     Array fused;
@@ -218,13 +227,34 @@ struct Loss {
   };
 };
 
-struct Ssim : Loss<Ssim, 2, 2> {};                   // x, y; options: data range, with luminance
-struct SelectedSsim : Loss<SelectedSsim, 3> {};      // fused, ir, vi; options: tie
+struct Ssim : Loss<Ssim, 2, 2> {  // x, y
+  struct In : Loss::In {
+    float data_range;
+    bool luminance;
+  };
+};
+
+struct SelectedSsim : Loss<SelectedSsim, 3> {  // fused, ir, vi
+  struct In : Loss::In {
+    float tie;
+  };
+};
+
 struct Detail : Loss<Detail, 3> {};                  // fused, ir, vi
 struct SignedDetail : Loss<SignedDetail, 3> {};      // fused, ir, vi
 struct Reconstruction : Loss<Reconstruction, 2> {};  // rebuilt, source
-struct Content : Loss<Content, 3> {};                // fused, ir, vi; options: xi
-struct Intensity : Loss<Intensity, 5> {};            // fused, ir, vi, their saliencies if given; options: floor
+
+struct Content : Loss<Content, 3> {  // fused, ir, vi
+  struct In : Loss::In {
+    float xi;
+  };
+};
+
+struct Intensity : Loss<Intensity, 5> {  // fused, ir, vi, and their saliencies if given
+  struct In : Loss::In {
+    float floor;
+  };
+};
 
 // A metric reads infrared, visible and fused as three channels, and gives each triple's float64 sums.
 template <class Op, int Sums>
@@ -238,15 +268,34 @@ struct Metric {
   };
 };
 
-struct GradientSums : Metric<GradientSums, 9> {};  // options: divisor, tie, parts
+struct GradientSums : Metric<GradientSums, 9> {
+  struct In : Metric::In {
+    double divisor, tie;
+    int parts;
+  };
+};
+
+struct VifSums : Metric<VifSums, 4> {
+  struct In : Metric::In {
+    int side;
+    bool capped;
+  };
+};
+
+struct SsimSums : Metric<SsimSums, 4> {
+  struct In : Metric::In {
+    bool box;
+    double data_range;
+  };
+};
+
 struct FmiSum : Metric<FmiSum, 1> {};
-struct VifSums : Metric<VifSums, 4> {};    // options: side, capped
-struct SsimSums : Metric<SsimSums, 4> {};  // options: box, data range
 struct MefSsimSum : Metric<MefSsimSum, 1> {};
 
 struct Shrink {
   struct In {
     Array images, filters;
+    bool cover;
   };
   struct Out {
     Array images;
@@ -262,41 +311,35 @@ struct Shrink {
   X(spatial_attention, SpatialAttention) \
   X(gate, Gate)                          \
   X(merge, Merge)                        \
+  X(channel_gates, ChannelGates)         \
+  X(batch_norm, BatchNorm)               \
+  X(sigmoid_gate, SigmoidGate)           \
+  X(block_means, BlockMeans)             \
+  X(block_mix, BlockMix)                 \
   X(triplet, Triplet)
 
-#define PYFUSE_OPS(X)               \
-  PYFUSE_OPS_WITH_BACKWARD(X)       \
-  X(saliency, Saliency)             \
-  X(ssim, Ssim)                     \
-  X(selected_ssim, SelectedSsim)    \
-  X(detail, Detail)                 \
-  X(signed_detail, SignedDetail)    \
-  X(reconstruction, Reconstruction) \
-  X(content, Content)               \
-  X(intensity, Intensity)           \
-  X(gradient_sums, GradientSums)    \
-  X(fmi_sum, FmiSum)                \
-  X(vif_sums, VifSums)              \
-  X(ssim_sums, SsimSums)            \
-  X(mef_ssim_sum, MefSsimSum)       \
+#define PYFUSE_OPS(X)                \
+  PYFUSE_OPS_WITH_BACKWARD(X)        \
+  X(normed_conv3x3, NormedConv3x3)   \
+  X(pooled_hpdcb, Pooled<Hpdcb>)     \
+  X(pooled_gate, Pooled<Gate>)       \
+  X(attention_gates, AttentionGates) \
+  X(unit_luma, UnitLuma)             \
+  X(with_luma, WithLuma)             \
+  X(saliency, Saliency)              \
+  X(ssim, Ssim)                      \
+  X(selected_ssim, SelectedSsim)     \
+  X(detail, Detail)                  \
+  X(signed_detail, SignedDetail)     \
+  X(reconstruction, Reconstruction)  \
+  X(content, Content)                \
+  X(intensity, Intensity)            \
+  X(gradient_sums, GradientSums)     \
+  X(fmi_sum, FmiSum)                 \
+  X(vif_sums, VifSums)               \
+  X(ssim_sums, SsimSums)             \
+  X(mef_ssim_sum, MefSsimSum)        \
   X(shrink, Shrink)
-
-// These have no CUDA kernels.
-#define PYFUSE_CPU_OPS_WITH_BACKWARD(X) \
-  X(batch_norm, BatchNorm)              \
-  X(sigmoid_gate, SigmoidGate)
-
-#define PYFUSE_CPU_OPS(X)          \
-  PYFUSE_CPU_OPS_WITH_BACKWARD(X)  \
-  X(normed_conv3x3, NormedConv3x3) \
-  X(block_means, BlockMeans)       \
-  X(block_mix, BlockMix)           \
-  X(unit_luma, UnitLuma)           \
-  X(with_luma, WithLuma)           \
-  X(pooled_hpdcb, Pooled<Hpdcb>)   \
-  X(pooled_gate, Pooled<Gate>)     \
-  X(spatial_gates, SpatialGates)   \
-  X(channel_gates, ChannelGates)
 
 #define PYFUSE_DECLARE_FORWARD(name, Op) void forward(const Op::In& in, const Op::Out& out, const Context& context);
 #define PYFUSE_DECLARE_BACKWARD(name, Op)                                                             \
@@ -306,10 +349,4 @@ struct Shrink {
   namespace pyfuse::target {                        \
   PYFUSE_OPS(PYFUSE_DECLARE_FORWARD)                \
   PYFUSE_OPS_WITH_BACKWARD(PYFUSE_DECLARE_BACKWARD) \
-  }
-#define PYFUSE_DECLARE_CPU_KERNELS(target)              \
-  PYFUSE_DECLARE_KERNELS(target)                        \
-  namespace pyfuse::target {                            \
-  PYFUSE_CPU_OPS(PYFUSE_DECLARE_FORWARD)                \
-  PYFUSE_CPU_OPS_WITH_BACKWARD(PYFUSE_DECLARE_BACKWARD) \
   }

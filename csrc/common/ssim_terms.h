@@ -55,9 +55,9 @@ struct SsimTerms<Ssim> {
   }
 
   template <class T>
-  static PYFUSE_SHARED T score(const T* moment, const T* offset, Options options, T* slope) {
+  static PYFUSE_SHARED T score(const T* moment, const T* offset, const Ssim::In& in, T* slope) {
     const auto s =
-        similarity(moment[0], moment[1], offset[0], offset[1], moment[2], moment[3], options[0], options[1] != 0);
+        similarity(moment[0], moment[1], offset[0], offset[1], moment[2], moment[3], in.data_range, in.luminance);
     slope[0] = s.by_mean_x, slope[1] = s.by_mean_y, slope[2] = s.by_squares, slope[3] = s.by_product;
     return s.value;
   }
@@ -79,9 +79,9 @@ struct SsimTerms<SelectedSsim> {
   }
 
   template <class T>
-  static PYFUSE_SHARED T score(const T* moment, const T* offset, Options options, T* slope) {
+  static PYFUSE_SHARED T score(const T* moment, const T* offset, const SelectedSsim::In& in, T* slope) {
     const T lead = (moment[5] - moment[2] * moment[2]) - (moment[4] - moment[1] * moment[1]);
-    const auto vi = lead > options[0];
+    const auto vi = lead > in.tie;
     const auto s = similarity<T>(moment[0], vi ? moment[2] : moment[1], offset[0], vi ? offset[2] : offset[1],
                                  moment[3] + (vi ? moment[5] : moment[4]), vi ? moment[7] : moment[6], 1.f, true);
     slope[0] = s.by_mean_x, slope[1] = s.by_squares;

@@ -44,10 +44,11 @@ PYFUSE_SHARED T covariance_with_fused(const T* moment, int source) {
 // `Capped` saturates the products, as 8-bit arithmetic does.
 template <bool Capped>
 struct VifTerms {
+  using In = VifSums::In;
   static constexpr int kMoments = 8, kWeighted = 8, kSums = VifSums::kSums;
   static constexpr bool kLogarithms = true;
 
-  static WindowTaps taps(const Options& options) { return {int(options[0]), options[0] / 5.}; }
+  static WindowTaps taps(const In& in) { return {in.side, in.side / 5.}; }
 
   template <class T>
   static PYFUSE_SHARED void products(const T* pixel, T* product) {
@@ -59,7 +60,7 @@ struct VifTerms {
   }
 
   template <class T>
-  static PYFUSE_SHARED void score(const T* moment, const Options&, T* sums) {
+  static PYFUSE_SHARED void score(const T* moment, const In&, T* sums) {
     const T fused = relu(variance_of(moment, 2));
     PYFUSE_UNROLL
     for (int s = 0; s < 2; ++s) {
@@ -74,12 +75,11 @@ struct VifTerms {
 };
 
 struct SourceSsimTerms {
+  using In = SsimSums::In;
   static constexpr int kMoments = 8, kWeighted = 8, kSums = SsimSums::kSums;
   static constexpr bool kLogarithms = false;
 
-  static WindowTaps taps(const Options& options) {
-    return options[0] != 0 ? WindowTaps(7, INFINITY) : WindowTaps(11, 1.5);
-  }
+  static WindowTaps taps(const In& in) { return in.box ? WindowTaps(7, INFINITY) : WindowTaps(11, 1.5); }
 
   template <class T>
   static PYFUSE_SHARED void products(const T* pixel, T* product) {
@@ -87,9 +87,9 @@ struct SourceSsimTerms {
   }
 
   template <class T>
-  static PYFUSE_SHARED void score(const T* moment, const Options& options, T* sums) {
-    const double range = options[1], c1 = 1e-4 * range * range, c2 = 9e-4 * range * range,
-                 unbias = options[0] != 0 ? 49. / 48 : 1.;
+  static PYFUSE_SHARED void score(const T* moment, const In& in, T* sums) {
+    const double range = in.data_range, c1 = 1e-4 * range * range, c2 = 9e-4 * range * range,
+                 unbias = in.box ? 49. / 48 : 1.;
     PYFUSE_UNROLL
     for (int s = 0; s < 2; ++s) {
       const T structure = (2 * unbias * covariance_with_fused(moment, s) + c2) /
@@ -101,10 +101,11 @@ struct SourceSsimTerms {
 };
 
 struct MefSsimTerms {
+  using In = MefSsimSum::In;
   static constexpr int kMoments = 14, kWeighted = 9, kSums = MefSsimSum::kSums;
   static constexpr bool kLogarithms = false;
 
-  static WindowTaps taps(const Options&) { return {11, 1.5}; }
+  static WindowTaps taps(const In&) { return {11, 1.5}; }
 
   template <class T>
   static PYFUSE_SHARED void products(const T* pixel, T* product) {
@@ -114,7 +115,7 @@ struct MefSsimTerms {
   }
 
   template <class T>
-  static PYFUSE_SHARED void score(const T* moment, const Options&, T* sums) {
+  static PYFUSE_SHARED void score(const T* moment, const In&, T* sums) {
     const T* box = moment + kWeighted;  // exact for whole levels, so a flat window's length is exactly 0
     const T aa = 121. * box[2] - box[0] * box[0], bb = 121. * box[3] - box[1] * box[1],
             ab = 121. * box[4] - box[0] * box[1];

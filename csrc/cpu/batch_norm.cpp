@@ -63,8 +63,8 @@ void forward(const BatchNorm::In& in, const BatchNorm::Out& out, const Context& 
   Scratch scratch;
   const Grid grid = bands(in.x.batch(), in.x);
   store_moments(scratch, in.x, out, grid, context.threads);
-  const Affine* all = affines(scratch, in, out, context.options[0]);
-  const bool rectified = context.options[1];
+  const Affine* all = affines(scratch, in, out, in.eps);
+  const bool rectified = in.relu;
   for_each_block(in.x, grid, context.threads, [&](const Run& run, int block, Index) {
     Vec spare[kRun];
     store_run(out.y, run, block, [x = view_run(in.x, run, block, spare), affine = all[block], rectified](int i) {
@@ -78,8 +78,8 @@ void backward(const BatchNorm::In& in, const BatchNorm::Out& out, const BatchNor
   Scratch scratch;
   const int blocks = blocks_of(in.x.channels());
   const Grid grid = bands(in.x.batch(), in.x);
-  const Affine* all = affines(scratch, in, out, context.options[0]);
-  const auto passed = [rectified = bool(context.options[1])](const Affine& affine, Vec x, Vec grad) {
+  const Affine* all = affines(scratch, in, out, in.eps);
+  const auto passed = [rectified = in.relu](const Affine& affine, Vec x, Vec grad) {
     return rectified ? (affine(x) <= 0.f ? Vec{} : grad) : grad;
   };
   Sums *sums = scratch.zeros<Sums>(grid.count() * blocks), *totals = scratch.zeros<Sums>(blocks);

@@ -21,7 +21,7 @@ struct Between {
 
 void forward(const BlockMeans::In& in, const BlockMeans::Out& out, const Context& context) {
   Scratch scratch;
-  const int side = int(context.options[0]);
+  const int side = in.side;
   const Grid grid = bands(plane_count(out.means), out.means, 1024);
   const auto lines =
       scratch.per_thread(context.threads, [&] { return scratch.take<float>(in.image.width() + kLanes); });
@@ -49,7 +49,7 @@ void forward(const BlockMeans::In& in, const BlockMeans::Out& out, const Context
 // Each row of blocks is widened once, and the rows of pixels are interpolated between two of those.
 void forward(const BlockMix::In& in, const BlockMix::Out& out, const Context& context) {
   Scratch scratch;
-  const int side = int(context.options[0]);
+  const int side = in.side;
   const Array& changes = in.changes;
   const Index width = in.ir.width(), pitch = round_up(width, kLanes);
   Between* across = scratch.take<Between>(width);

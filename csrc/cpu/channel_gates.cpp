@@ -15,7 +15,7 @@ void soften(float* z, int count) {
 
 }  // namespace
 
-void forward(const ChannelGates::In& in, const ChannelGates::Out& out, const Context& context) {
+void forward(const ChannelGates::In& in, const ChannelGates::Out& out, const Context&) {
   Scratch scratch;
   const int channels = out.gate[0].channels();
   float *first = scratch.take<float>(channels), *second = scratch.take<float>(channels);
@@ -26,7 +26,7 @@ void forward(const ChannelGates::In& in, const ChannelGates::Out& out, const Con
       for (int k = 0; k < channels; ++k) sum += *layer.weight.at(c, k) * *values.at(image, k);
       return sum;
     };
-    if (context.options[0]) {
+    if (in.per_modality) {
       for (int c = 0; c < channels; ++c) {
         for (int s = 0; s < 2; ++s) *out.gate[s].at(image, c) = logistic(relu(linear(s, 0, c)) + relu(linear(s, 1, c)));
         first[c] = *out.gate[0].at(image, c) + *out.gate[1].at(image, c);

@@ -15,7 +15,7 @@ void forward_to_one_channel(const Conv3x3::In& in, const Array& out, const Conte
   Scratch scratch;
   const Array& weight = in.conv.weight;
   const int blocks = blocks_of(in.x.channels());
-  const float slope = context.options[0], bias = *in.conv.bias.at(0);
+  const float slope = in.slope, bias = *in.conv.bias.at(0);
   const Tiling tiling(in.x, 1, blocks, context.threads);
   Vec* taps = scratch.take(9 * blocks);
   for (int i = 0; i < 9 * blocks; ++i) load_run(weight, {0, i / 3 % 3, i % 3, 1}, i / 9, taps + i);
@@ -57,7 +57,7 @@ void forward_to_many(const Conv3x3::In& in, const Array& out, const Context& con
   };
   Scratch scratch;
   const int channels = std::max(in.x.channels(), out.channels()), blocks = blocks_of(channels);
-  const float slope = context.options[0];
+  const float slope = in.slope;
   const Tiling tiling(in.x, 1, 2 * blocks, context.threads);
   const auto filter = weights_maker(channels, [&] { return Square(scratch, in.conv, false); });
   auto workers = scratch.per_thread(context.threads, [&] {
@@ -89,11 +89,10 @@ void forward(const Conv3x3::In& in, const Conv3x3::Out& out, const Context& cont
 void forward(const NormedConv3x3::In& in, const NormedConv3x3::Out& out, const Context& context) {
   std::vector<ScaleAndShift> norm;
   for (int block = 0; block < blocks_of(out.y.channels()); ++block) {
-    const Vec scale =
-        load_block(in.norm.weight, block) / square_root(load_block(in.variance, block) + context.options[1]);
+    const Vec scale = load_block(in.norm.weight, block) / square_root(load_block(in.variance, block) + in.eps);
     norm.push_back({scale, load_block(in.norm.bias, block) - load_block(in.mean, block) * scale});
   }
-  forward_to_many({in.x, in.conv, in.skip}, out.y, context, norm);
+  forward_to_many({in.x, in.conv, in.skip, in.slope, 1}, out.y, context, norm);
 }
 
 // The skip's gradient is the input's, so only grad_in.x is written.
@@ -108,7 +107,7 @@ void backward(const Conv3x3::In& in, const Conv3x3::Out& out, const Conv3x3::Out
   };
   Scratch scratch;
   const int out_channels = grad_out.y.channels(), channels = std::max(in.x.channels(), out_channels);
-  const float slope = context.options[0];
+  const float slope = in.slope;
   const Tiling tiling(in.x, 1, 3 * blocks_of(channels), context.threads);
   const int size = blocks_of(channels) * tiling.plane;
   const auto filter = weights_maker(channels, [&] { return Square(scratch, in.conv, true); });

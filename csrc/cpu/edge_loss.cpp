@@ -28,8 +28,8 @@ struct Rows {
 template <class Op>
 class Band {
  public:
-  Band(Scratch& scratch, const typename Op::In& in, const typename Op::Out& out, float option)
-      : in_(in), out_(out), option_(option), height_(in.image[0].height()), width_(in.image[0].width()) {
+  Band(Scratch& scratch, const typename Op::In& in, const typename Op::Out& out)
+      : in_(in), out_(out), height_(in.image[0].height()), width_(in.image[0].width()) {
     const Index pitch = round_up(width_, kLanes) + 3 * kLanes;
     for (Ring& ring : images_) ring = {scratch.zeros<float>(3 * pitch), pitch};
     for (Ring& ring : slopes_) ring = {scratch.zeros<float>(3 * pitch), pitch};
@@ -75,13 +75,13 @@ class Band {
     for (int i = 0; i < Op::kImages; ++i) rows[i] = around(images_[i], y);
     for (int i = 0; i <= kFilters; ++i) slopes[i] = slopes_[i].row(y);
     const Index width = width_;
-    const float option = option_;
+    const typename Op::In in = in_;  // a copy, which the stores below cannot alias
     Vec sum{};
     for (Index x = 0; x < width; x += kLanes) {
       Window<Vec> windows[Op::kImages];
       PYFUSE_UNROLL
       for (int i = 0; i < Op::kImages; ++i) windows[i] = rows[i].window(x), __builtin_prefetch(coming[i] + x);
-      const EdgeTerm<Vec> term = edge_term(Op{}, windows, option);
+      const EdgeTerm<Vec> term = edge_term(in, windows);
       sum += x + kLanes <= width ? term.value : first_lanes(width - x) ? term.value : Vec{};
       if constexpr (WithSlopes) {
         for (int i = 0; i < kFilters; ++i) store(slopes[i] + x, term.by_response[i]);
@@ -117,7 +117,6 @@ class Band {
 
   const typename Op::In& in_;
   const typename Op::Out& out_;
-  float option_;
   Index height_, width_;
   Ring images_[Op::kImages], slopes_[kFilters + 1];  // the last holds the slopes in the pixels themselves
 };
@@ -128,7 +127,7 @@ void run(const typename Op::In& in, const typename Op::Out& out, const Context& 
   const Array& shape = in.image[0];
   const Grid grid{plane_count(shape), shape.height(), shape.width(), kBandHeight, int(shape.width())};
   double* sums = scratch.take<double>(grid.count());
-  auto workers = scratch.per_thread(context.threads, [&] { return Band<Op>(scratch, in, out, context.options[0]); });
+  auto workers = scratch.per_thread(context.threads, [&] { return Band<Op>(scratch, in, out); });
   parallel_for(context.threads, grid.count(),
                [&](Index item, int thread) { sums[item] = workers[thread].run(grid[item]); });
   store_plane_means(out.mean, grid, sums, shape.pixels());

@@ -9,13 +9,15 @@ constexpr int kBandHeight = 24;
 
 // Fixed `Parts` let the compiler drop the others.
 template <class Op, int Parts = 0>
-void run(const Array& images, const Array& totals, double divisor, const Context& context) {
+void run(const typename Op::In& shared_in, const Array& totals, double divisor, const Context& context) {
   Scratch scratch;
+  const Array& images = shared_in.images;
   const Index height = images.height(), width = images.width(), pitch = round_up(width, kDoubles) + 2 * kDoubles;
   const Grid grid{images.batch(), height, width, kBandHeight, int(width)};
   const auto rings = scratch.per_thread(context.threads, [&] { return scratch.zeros<double>(9 * pitch); });
   sum_patches<Op::kSums>(scratch, grid, context.threads, totals, [&](const Patch& patch, int thread, Doubles* sums) {
-    const Options options{{0, context.options[1], Parts ? Parts : context.options[2]}};
+    typename Op::In in = shared_in;
+    if constexpr (Parts != 0) in.parts = Parts;
     const auto row = [ring = rings[thread], pitch](int image, Index y) {
       return ring + (3 * image + (y + 3) % 3) * pitch + kDoubles;
     };
@@ -42,9 +44,8 @@ void run(const Array& images, const Array& totals, double divisor, const Context
         }
         const Doubles columns = columns_from(x);
         Doubles terms[Op::kSums] = {};
-        local_terms(Op{}, windows,
-                    Overhang<LaneMask>{y == 0, y == height - 1, columns == 0., columns == double(width - 1)}, options,
-                    terms);
+        local_terms(in, windows,
+                    Overhang<LaneMask>{y == 0, y == height - 1, columns == 0., columns == double(width - 1)}, terms);
         PYFUSE_UNROLL
         for (int i = 0; i < Op::kSums; ++i) row_sums[i] += columns < double(width) ? terms[i] : Doubles{};
       }
@@ -56,12 +57,11 @@ void run(const Array& images, const Array& totals, double divisor, const Context
 }  // namespace
 
 void forward(const GradientSums::In& in, const GradientSums::Out& out, const Context& context) {
-  (context.options[2] == kQabf ? run<GradientSums, kQabf> : run<GradientSums>)(in.images, out.sums, context.options[0],
-                                                                               context);
+  (in.parts == kQabf ? run<GradientSums, kQabf> : run<GradientSums>)(in, out.sums, in.divisor, context);
 }
 
 void forward(const FmiSum::In& in, const FmiSum::Out& out, const Context& context) {
-  run<FmiSum>(in.images, out.sums, 1, context);
+  run<FmiSum>(in, out.sums, 1, context);
 }
 
 }  // namespace pyfuse::PYFUSE_ISA

@@ -121,7 +121,7 @@ void forward(const Intensity::In& in, const Intensity::Out& out, const Context& 
   const auto run = in.image[3] ? intensity_of_band<5> : intensity_of_band<3>;
   double* sums = scratch.take<double>(grid.count());
   parallel_for(context.threads, grid.count(),
-               [&](Index item, int) { sums[item] = run(in, out.slope[0], grid[item], tables, context.options[0]); });
+               [&](Index item, int) { sums[item] = run(in, out.slope[0], grid[item], tables, in.floor); });
   store_plane_means(out.mean, grid, sums, in.image[0].pixels());
 }
 

@@ -151,20 +151,24 @@ void forward(const SpatialAttention::In& in, const SpatialAttention::Out& out, c
   });
 }
 
-void forward(const SpatialGates::In& in, const SpatialGates::Out& out, const Context& context) {
+PYFUSE_DECLARE_FORWARD(channel_gates, ChannelGates)
+
+void forward(const AttentionGates::In& in, const AttentionGates::Out& out, const Context& context) {
+  forward(in.channel, ChannelGates::Out{{out.channel[0], out.channel[1]}}, context);
   Scratch scratch;
-  const bool own = bool(out.gate[1]);
-  Array all_raised = out.gate[0];
+  const bool own = bool(out.spatial[1]);
+  Array all_raised = out.spatial[0];
   all_raised.size[1] = own ? 1 : 2;
   all_raised.stride[1] = all_raised.pixels(), all_raised.stride[0] = all_raised.channels() * all_raised.pixels();
   all_raised.data = scratch.take<float>(all_raised.batch() * all_raised.stride[0]);
-  const float* means = raise_gates(scratch, in, {{own ? out.gate[0] : Array{}, out.gate[1]}, all_raised}, context);
+  const float* means =
+      raise_gates(scratch, in.spatial, {{own ? out.spatial[0] : Array{}, out.spatial[1]}, all_raised}, context);
   const Grid grid = bands(all_raised.batch(), all_raised);
   parallel_for(context.threads, grid.count(), [&](Index item, int) {
     const Patch patch = grid[item];
     const Index plane = patch.image * all_raised.channels(), last = own ? plane : plane + 1;
-    const Plane raised(all_raised, plane), other(all_raised, last), first(out.gate[0], patch.image),
-        second(out.gate[own], patch.image);
+    const Plane raised(all_raised, plane), other(all_raised, last), first(out.spatial[0], patch.image),
+        second(out.spatial[own], patch.image);
     const float scale = 1 / means[plane], other_scale = 1 / means[last];
     for_each_vector(patch, [&](Index y, Index x, int) {
       const Vec shared = raised.read(y, x) * scale;

@@ -114,12 +114,12 @@ class Tile {
     const Index rows = in_.image[0].height() - kSsimReach, columns = in_.image[0].width() - kSsimReach;
     const int first = int(std::max<Index>(-windows.left, 0)),
               last = int(std::min<Index>(windows.width, columns - windows.left));
-    const Options options = context_.options;
+    const typename Op::In in = in_;  // a copy, which the stores below cannot alias
     float* slopes = slopes_;
     Vec sum{};
     for_each_mean<kMoments>(products_, windows.height, windows.width, [&](int y, int x, const Vec* moments) {
       Vec slope[kSsimSlopes];
-      const Vec value = Terms::score(moments, offsets_, options, slope);
+      const Vec value = Terms::score(moments, offsets_, in, slope);
       const bool valid_row = windows.top + y >= 0 && windows.top + y < rows;
       const Ints column = lane_numbers() + x, valid = (column >= first) & (column < (valid_row ? last : 0));
       if (y >= margin) sum += valid & (column >= margin) ? value : Vec{};

@@ -27,10 +27,11 @@ PYFUSE_INLINE void sum_under(const WindowTaps& taps, Read read, Doubles* sums) {
 }
 
 template <class Terms>
-void run(const Array& images, const Array& totals, const Context& context) {
+void run(const typename Terms::In& shared_in, const Array& totals, const Context& context) {
   constexpr int kMoments = Terms::kMoments;
   Scratch scratch;
-  const WindowTaps shared_taps = Terms::taps(context.options);
+  const Array& images = shared_in.images;
+  const WindowTaps shared_taps = Terms::taps(shared_in);
   const Grid grid{images.batch(), images.height() - shared_taps.count + 1, images.width() - shared_taps.count + 1,
                   kHeight, kWidth};
   const auto buffers = scratch.per_thread(
@@ -39,7 +40,7 @@ void run(const Array& images, const Array& totals, const Context& context) {
     // A copy, since the first thread keeps writing to the stack around the original.
     const WindowTaps taps = shared_taps;
     const int reach = taps.count - 1;
-    const Options options = context.options;
+    const typename Terms::In in = shared_in;
     double *tile = buffers[thread], *column = tile + 3 * kTileSize;
     for (int i = 0; i < 3; ++i) {
       for (int y = 0; y < patch.height + reach; ++y)
@@ -65,7 +66,7 @@ void run(const Array& images, const Array& totals, const Context& context) {
           for (int m = 0; m < kMoments; ++m) values[m] = load(top + (k * kMoments + m) * kDoubles);
         };
         sum_under<Terms>(taps, recall, moments);
-        Terms::score(moments, options, terms);
+        Terms::score(moments, in, terms);
         PYFUSE_UNROLL
         for (int i = 0; i < Terms::kSums; ++i)
           pending[i] = Terms::kLogarithms ? pending[i] * terms[i] : pending[i] + terms[i];
@@ -83,15 +84,15 @@ void run(const Array& images, const Array& totals, const Context& context) {
 }  // namespace
 
 void forward(const VifSums::In& in, const VifSums::Out& out, const Context& context) {
-  (context.options[1] ? run<VifTerms<true>> : run<VifTerms<false>>)(in.images, out.sums, context);
+  (in.capped ? run<VifTerms<true>> : run<VifTerms<false>>)(in, out.sums, context);
 }
 
 void forward(const SsimSums::In& in, const SsimSums::Out& out, const Context& context) {
-  run<SourceSsimTerms>(in.images, out.sums, context);
+  run<SourceSsimTerms>(in, out.sums, context);
 }
 
 void forward(const MefSsimSum::In& in, const MefSsimSum::Out& out, const Context& context) {
-  run<MefSsimTerms>(in.images, out.sums, context);
+  run<MefSsimTerms>(in, out.sums, context);
 }
 
 }  // namespace pyfuse::PYFUSE_ISA

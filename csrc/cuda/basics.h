@@ -41,7 +41,6 @@ struct Blocks {
 };
 
 struct Context {
-  Options options;
   int device;
   void* stream;
   Card card;

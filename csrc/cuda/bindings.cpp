@@ -3,7 +3,7 @@
 
 #include "cuda/basics.h"
 
-PYFUSE_DECLARE_KERNELS(cuda)
+PYFUSE_DECLARE_WEAK_KERNELS(cuda)
 
 namespace pyfuse {
 namespace {
@@ -14,12 +14,9 @@ struct Runner {
   Context context;
 
   // `setting` is (device, stream, card, allow_tf32, allocate), where `allocate(bytes)` returns an address.
-  Runner(Options options, const py::tuple& setting)
-      : context{options,
-                setting[0].cast<int>(),
-                reinterpret_cast<void*>(setting[1].cast<uintptr_t>()),
-                setting[2].cast<cuda::Card>(),
-                setting[3].cast<bool>(),
+  explicit Runner(const py::tuple& setting)
+      : context{setting[0].cast<int>(), reinterpret_cast<void*>(setting[1].cast<uintptr_t>()),
+                setting[2].cast<cuda::Card>(), setting[3].cast<bool>(),
                 [allocate = py::object(setting[4])](size_t bytes) {
                   return reinterpret_cast<void*>(allocate(bytes).cast<uintptr_t>());
                 }} {}

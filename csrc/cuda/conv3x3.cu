@@ -137,15 +137,14 @@ void convolution_backward(const Source& input, const Conv& conv, int dilation, c
 }
 
 void forward(const Conv3x3::In& in, const Conv3x3::Out& out, const Context& context) {
-  run({{in.x, false, in.skip}, in.conv, stencil_of(in.conv.weight, int(context.options[1])), context.options[0], out.y},
-      context);
+  run({{in.x, false, in.skip}, in.conv, stencil_of(in.conv.weight, in.dilation), in.slope, out.y}, context);
 }
 
 // The skip's gradient is the input's, so only grad_in.x is written.
 void backward(const Conv3x3::In& in, const Conv3x3::Out& out, const Conv3x3::Out& grad_out, const Conv3x3::In& grad_in,
               const Context& context) {
-  convolution_backward({in.x, false, in.skip}, in.conv, int(context.options[1]),
-                       {grad_out.y, true, {}, out.y, context.options[0]}, grad_in.x, grad_in.conv, context);
+  convolution_backward({in.x, false, in.skip}, in.conv, in.dilation, {grad_out.y, true, {}, out.y, in.slope}, grad_in.x,
+                       grad_in.conv, context);
 }
 
 }  // namespace pyfuse::cuda

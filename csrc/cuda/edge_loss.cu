@@ -22,7 +22,7 @@ struct Shared {
 template <class Op>
 __global__ void __launch_bounds__(kThreads, 4)
     edge_loss(const __grid_constant__ typename Op::In in, const __grid_constant__ Array slope, const Grid grid,
-              float option, float* parts) {
+              float* parts) {
   constexpr int kFilters = kResponses<Op>;
   Shared<Op>& shared = *reinterpret_cast<Shared<Op>*>(shared_memory());
   const Patch patch = grid[blockIdx.x];
@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kThreads, 4)
     Window<float> windows[Op::kImages];
     PYFUSE_UNROLL
     for (int i = 0; i < Op::kImages; ++i) windows[i] = window_around(shared.images[i] + place(row, column), kPitch);
-    const EdgeTerm<float> term = edge_term(Op{}, windows, option);
+    const EdgeTerm<float> term = edge_term(in, windows);
     if (grid.holds(y, x) && y >= own.top && y < own.top + kSide && x >= own.left && x < own.left + kSide)
       sum += term.value;
     PYFUSE_UNROLL
@@ -66,7 +66,7 @@ template <class Op>
 void run(const typename Op::In& in, const typename Op::Out& out, const Context& context) {
   const Grid grid = plane_grid(in.image[0], kSide);
   float* parts = context.workspace(grid.count());
-  launch(edge_loss<Op>, {grid.count()}, sizeof(Shared<Op>), context, in, out.slope[0], grid, context.options[0], parts);
+  launch(edge_loss<Op>, {grid.count()}, sizeof(Shared<Op>), context, in, out.slope[0], grid, parts);
   add_parts(parts, grid.images, grid.per_image(), 1, DenseSink{out.mean, 1, 1 / float(in.image[0].pixels())}, context);
 }
 

@@ -12,11 +12,11 @@ namespace {
 constexpr int kPitch = kMetricSide + 2, kTileSize = kPitch * kPitch;
 
 template <class Op>
-__global__ void __launch_bounds__(kThreads, 1) local_sums(const __grid_constant__ Array images, const Grid grid,
-                                                          double divisor, const Options options, double* parts) {
+__global__ void __launch_bounds__(kThreads, 1)
+    local_sums(const __grid_constant__ typename Op::In in, const Grid grid, double divisor, double* parts) {
   double* tile = reinterpret_cast<double*>(shared_memory());
   const Patch patch = grid[blockIdx.x];
-  copy_levels(images, patch.image, patch.rect.grown(1, 1), divisor, tile);
+  copy_levels(in.images, patch.image, patch.rect.grown(1, 1), divisor, tile);
   __syncthreads();
   const int row = thread_number() / kMetricSide, column = thread_number() % kMetricSide, y = patch.rect.top + row,
             x = patch.rect.left + column;
@@ -25,27 +25,28 @@ __global__ void __launch_bounds__(kThreads, 1) local_sums(const __grid_constant_
   for (int i = 0; i < 3; ++i)
     windows[i] = window_around(tile + i * kTileSize + (row + 1) * kPitch + column + 1, kPitch);
   double terms[Op::kSums] = {};
-  local_terms(Op{}, windows, Overhang<bool>{y == 0, y == grid.height - 1, x == 0, x == grid.width - 1}, options, terms);
+  local_terms(in, windows, Overhang<bool>{y == 0, y == grid.height - 1, x == 0, x == grid.width - 1}, terms);
   write_term_parts(terms, grid.holds(y, x), tile + 3 * kTileSize, parts);
 }
 
 template <class Op>
-void run(const Array& images, const Array& sums, double divisor, const Context& context) {
+void run(const typename Op::In& in, const Array& sums, double divisor, const Context& context) {
+  const Array& images = in.images;
   const Grid grid{images.batch(), int(images.height()), int(images.width()), kMetricSide, kMetricSide};
   double* parts = context.workspace<double>(grid.count() * Op::kSums);
-  launch(local_sums<Op>, {grid.count()}, (3 * kTileSize + Op::kSums * kThreads) * sizeof(double), context, images, grid,
-         divisor, context.options, parts);
+  launch(local_sums<Op>, {grid.count()}, (3 * kTileSize + Op::kSums * kThreads) * sizeof(double), context, in, grid,
+         divisor, parts);
   add_parts(parts, grid.images, grid.per_image(), Op::kSums, DoubleSink{sums}, context);
 }
 
 }  // namespace
 
 void forward(const GradientSums::In& in, const GradientSums::Out& out, const Context& context) {
-  run<GradientSums>(in.images, out.sums, context.options[0], context);
+  run<GradientSums>(in, out.sums, in.divisor, context);
 }
 
 void forward(const FmiSum::In& in, const FmiSum::Out& out, const Context& context) {
-  run<FmiSum>(in.images, out.sums, 1, context);
+  run<FmiSum>(in, out.sums, 1, context);
 }
 
 }  // namespace pyfuse::cuda

@@ -107,7 +107,7 @@ void forward(const Saliency::In& in, const Saliency::Out& out, const Context& co
 void forward(const Intensity::In& in, const Intensity::Out& out, const Context& context) {
   const Stream stream = plane_stream(in.image[0], context.card);
   const Index planes = in.image[0].batch() * in.image[0].channels();
-  IntensityJob job{in, out.slope[0], {}, context.options[0]};
+  IntensityJob job{in, out.slope[0], {}, in.floor};
   for (int i = 0; i < 2 && !in.image[3]; ++i) job.tables[i] = saliency_tables(in.image[1 + i], context);
   float* parts = context.workspace(stream.blocks(planes).x);
   launch(intensity, stream.blocks(planes), kBlockSumBytes, context, job, stream, parts);

@@ -54,7 +54,7 @@ PYFUSE_DEVICE void window_means(Input input, float* across, float (&means)[Run])
 template <class Op>
 __global__ void __launch_bounds__(kThreads, 2)
     ssim(const __grid_constant__ typename Op::In in, const __grid_constant__ typename Op::Out out, const Grid grid,
-         const Options options, float* parts) {
+         float* parts) {
   using Terms = SsimTerms<Op>;
   Shared<Op>& shared = *reinterpret_cast<Shared<Op>*>(shared_memory());
   const Patch patch = grid[blockIdx.x];
@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     float moment[Terms::kMoments];
     PYFUSE_UNROLL
     for (int m = 0; m < Terms::kMoments; ++m) moment[m] = moments[m][i];
-    const float value = Terms::score(moment, offsets, options, slopes[i]);
+    const float value = Terms::score(moment, offsets, in, slopes[i]);
     const int y = covered.top + window_top + i, x = covered.left + window_x;
     const bool valid = window_top < kWindows && grid.holds(y, x) && grid.holds(y + kSsimReach, x + kSsimReach);
     if (valid && y >= own.top && x >= own.left) sum += value;
@@ -135,7 +135,7 @@ void run(const typename Op::In& in, const typename Op::Out& out, const Context& 
   const Grid grid = plane_grid(in.image[0], kSide);
   const float windows = float(grid.height - kSsimReach) * float(grid.width - kSsimReach);
   float* parts = context.workspace(grid.count());
-  launch(ssim<Op>, {grid.count()}, sizeof(Shared<Op>), context, in, out, grid, context.options, parts);
+  launch(ssim<Op>, {grid.count()}, sizeof(Shared<Op>), context, in, out, grid, parts);
   add_parts(parts, grid.images, grid.per_image(), 1, DenseSink{out.mean, 1, 1 / windows}, context);
 }
 

@@ -11,8 +11,8 @@ namespace {
 
 template <class Terms>
 __global__ void __launch_bounds__(kThreads, 1)
-    window_sums(const __grid_constant__ Array images, const Grid grid, const __grid_constant__ WindowTaps taps,
-                const Options options, double* parts) {
+    window_sums(const __grid_constant__ typename Terms::In in, const Grid grid, const __grid_constant__ WindowTaps taps,
+                double* parts) {
   constexpr int kMoments = Terms::kMoments;
   const int side = kMetricSide + taps.count - 1, strip = kMetricSide * side;
   double *tile = reinterpret_cast<double*>(shared_memory()), *columns = tile + 3 * side * side;
@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const auto include = [&](double* moments, int m, int k, double value) {
     moments[m] += m < Terms::kWeighted ? taps.at[k] * value : value;
   };
-  copy_levels(images, patch.image, {patch.rect.top, patch.rect.left, side, side}, 1, tile);
+  copy_levels(in.images, patch.image, {patch.rect.top, patch.rect.left, side, side}, 1, tile);
   __syncthreads();
   for (int at = thread_number(); at < strip; at += kThreads) {
     double moments[kMoments] = {}, products[kMoments];
@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     PYFUSE_UNROLL
     for (int m = 0; m < kMoments; ++m) include(moments, m, k, columns[m * strip + row * side + column + k]);
   }
-  Terms::score(moments, options, terms);
+  Terms::score(moments, in, terms);
   PYFUSE_UNROLL
   for (double& term : terms) term = Terms::kLogarithms ? log_of(term) + 0. * term : term;
   __syncthreads();
@@ -48,28 +48,29 @@ __global__ void __launch_bounds__(kThreads, 1)
 }
 
 template <class Terms>
-void run(const Array& images, const Array& sums, const Context& context) {
-  const WindowTaps taps = Terms::taps(context.options);
+void run(const typename Terms::In& in, const Array& sums, const Context& context) {
+  const Array& images = in.images;
+  const WindowTaps taps = Terms::taps(in);
   const int reach = taps.count - 1, side = kMetricSide + reach;
   const Grid grid{images.batch(), int(images.height()) - reach, int(images.width()) - reach, kMetricSide, kMetricSide};
   const int bytes = side * (3 * side + Terms::kMoments * kMetricSide) * int(sizeof(double));
   double* parts = context.workspace<double>(grid.count() * Terms::kSums);
-  launch(window_sums<Terms>, {grid.count()}, bytes, context, images, grid, taps, context.options, parts);
+  launch(window_sums<Terms>, {grid.count()}, bytes, context, in, grid, taps, parts);
   add_parts(parts, grid.images, grid.per_image(), Terms::kSums, DoubleSink{sums}, context);
 }
 
 }  // namespace
 
 void forward(const VifSums::In& in, const VifSums::Out& out, const Context& context) {
-  (context.options[1] ? run<VifTerms<true>> : run<VifTerms<false>>)(in.images, out.sums, context);
+  (in.capped ? run<VifTerms<true>> : run<VifTerms<false>>)(in, out.sums, context);
 }
 
 void forward(const SsimSums::In& in, const SsimSums::Out& out, const Context& context) {
-  run<SourceSsimTerms>(in.images, out.sums, context);
+  run<SourceSsimTerms>(in, out.sums, context);
 }
 
 void forward(const MefSsimSum::In& in, const MefSsimSum::Out& out, const Context& context) {
-  run<MefSsimTerms>(in.images, out.sums, context);
+  run<MefSsimTerms>(in, out.sums, context);
 }
 
 }  // namespace pyfuse::cuda

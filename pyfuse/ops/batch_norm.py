@@ -42,11 +42,11 @@ class BatchNorm(CpuOp):
         variance, mean = torch.var_mean(x, (0, 2, 3), correction=0)
         scale = weight * torch.rsqrt(variance + eps)
         y = (x - mean[:, None, None]) * scale[:, None, None] + bias[:, None, None]
-        return [values.to(inputs[0].dtype) for values in (y.relu() if relu else y, mean, variance)]
+        return [values.to(inputs[0].dtype) for values in (y.relu() if relu else y, mean.detach(), variance.detach())]
 
     def outputs(self, inputs: Tensors, options: list[float], needs_grad: list[bool]) -> list[Output]:
         x, weight, _ = inputs
-        return [feature_map(x, x.shape[1]), Output(weight.shape), Output(weight.shape)]
+        return [feature_map(x, x.shape[1]), *[Output(weight.shape, dtype=torch.float32)] * 2]
 
     def kept(self, options: list[float]) -> tuple[int, ...]:
         return (1, 2)

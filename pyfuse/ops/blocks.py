@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pyfuse.ops.checks import check_alike, check_map, check_shape
-from pyfuse.ops.cpu_op import Shortcut
+from pyfuse.ops.cpu_op import CpuOp
 from pyfuse.ops.memory import Output
 from pyfuse.ops.native_op import Tensors
 
@@ -27,8 +27,9 @@ def _in_blocks(image: Tensor, channels: int, side: float) -> tuple[int, ...]:
     return image.shape[0], channels, *((length + int(side) - 1) // int(side) for length in image.shape[2:])
 
 
-class BlockMeans(Shortcut):
+class BlockMeans(CpuOp):
     name = "block_means"
+    feature_inputs = ()
 
     def check(self, inputs: Tensors, options: list[float]) -> None:
         check_map("image", inputs[0])
@@ -40,8 +41,9 @@ class BlockMeans(Shortcut):
         return [Output(_in_blocks(inputs[0], inputs[0].shape[1], options[0]))]
 
 
-class BlockMix(Shortcut):
+class BlockMix(CpuOp):
     name = "block_mix"
+    feature_inputs = ()
 
     def check(self, inputs: Tensors, options: list[float]) -> None:
         ir, vi, changes = inputs

@@ -6,7 +6,7 @@ from torch import Tensor
 from pyfuse.errors import InputError
 from pyfuse.ops.checks import check_shape
 from pyfuse.ops.conv3x3 import Conv
-from pyfuse.ops.cpu_op import Shortcut
+from pyfuse.ops.cpu_op import CpuOp
 from pyfuse.ops.memory import Output
 from pyfuse.ops.native_op import Tensors
 from pyfuse.ops.pool import Poolings
@@ -35,9 +35,10 @@ def _softmax_of_mean_one(z: Tensor) -> Tensor:
     return z.softmax(1) * z.shape[1]
 
 
-class ChannelGates(Shortcut):
+class ChannelGates(CpuOp):
     name = "channel_gates"
     results = 2
+    feature_inputs = ()
 
     def check(self, inputs: Tensors, options: list[float]) -> None:
         batch, channels = inputs[0].shape

@@ -30,7 +30,7 @@ def obstacle(
             return f"{tensor.dtype}"
     if first.numel() == 0:
         return "empty tensors"
-    if on_cuda and first.shape[2] * first.shape[3] > MOST_CUDA_PIXELS:
+    if on_cuda and first.dim() == 4 and first.shape[2] * first.shape[3] > MOST_CUDA_PIXELS:
         return "images past a gigapixel on a GPU"
     if differentiable is not None and torch.is_grad_enabled():
         for index, tensor in enumerate(inputs):

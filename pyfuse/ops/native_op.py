@@ -191,6 +191,8 @@ class NativeFunction(torch.autograd.Function):
         kept, nothing = op.kept(options), inputs[0].new_empty(0)
         ctx.op, ctx.options, ctx.input_count = op, options, len(inputs)
         ctx.save_for_backward(*inputs, *(out if index in kept else nothing for index, out in enumerate(outputs)))
+        if op.name == "batch_norm":
+            ctx.mark_non_differentiable(*outputs[1:])
         return tuple(outputs[: op.results])
 
     @staticmethod

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from pyfuse.errors import InputError
+from pyfuse.ops import channel_gates
 from pyfuse.ops.checks import check_alike, check_conv
 from pyfuse.ops.conv3x3 import Conv
 from pyfuse.ops.cpu_op import Shortcut
@@ -24,7 +25,7 @@ def spatial_attention(ir: Tensor, vi: Tensor, ir_conv: Conv, vi_conv: Conv) -> t
 
 def spatial_gates(ir: Tensor, vi: Tensor, ir_conv: Conv, vi_conv: Conv) -> Sequence[Tensor]:
     """`combined(*spatial_attention(...))`, for one group or two."""
-    return GATES([ir, *ir_conv, vi, *vi_conv])
+    return combined(*spatial_attention(ir, vi, ir_conv, vi_conv))
 
 
 def combined(ir_gate: Tensor, vi_gate: Tensor, shared: Tensor) -> Tensors:
@@ -64,21 +65,21 @@ class SpatialAttention(NativeOp):
         return (0, 1, 2)
 
 
-class SpatialGates(Shortcut):
-    name = "spatial_gates"
-    results = 2
+class AttentionGates(Shortcut):
+    name = "attention_gates"
+    results = 4
 
     def check(self, inputs: Tensors, options: list[float]) -> None:
-        OP.check(inputs, options)
-        if (groups := inputs[1].shape[0]) > 2:
-            raise InputError(f"the gates come from one group or two, not {groups}")
+        OP.check(inputs[:6], [])
+        channel_gates.OP.check(inputs[6:], options)
 
     def reference(self, inputs: Tensors, options: list[float]) -> Tensors:
-        return combined(*OP.run(inputs, options))
+        pairs = zip(channel_gates.OP.run(inputs[6:], options), combined(*OP.run(inputs[:6], [])), strict=True)
+        return [gate for pair in pairs for gate in pair]
 
     def outputs(self, inputs: Tensors, options: list[float], needs_grad: list[bool]) -> list[Output]:
         batch, _, height, width = inputs[0].shape
-        return [Output((batch, 1, height, width))] * (2 if inputs[1].shape[0] == 1 else 1)
+        return [Output(inputs[6].shape), Output((batch, 1, height, width))] * (2 if options[0] else 1)
 
 
-OP, GATES = SpatialAttention(), SpatialGates()
+OP, GATES = SpatialAttention(), AttentionGates()
