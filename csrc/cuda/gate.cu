@@ -1,70 +1,133 @@
-// (channel gate + spatial gate) * x, and all three gradients in one pass.
-// Bytes  per pixel: forward 2 C + 1 values, backward 3 C + 2.
-// Flops  2 per value forward, 5 backward.
+// (channel gate + spatial gate) * x, alone or with the result's poolings; and all three gradients in one pass.
+// Bytes  per pixel: forward 2 C + 1 values and 2 more for the poolings, backward 3 C + 2.
+// Flops  per value: forward 2 and 4 more for the poolings, backward 6.
 // Limit  memory bandwidth.
-#include "cuda/stream.h"
+#include "cuda/pool.h"
 
 namespace pyfuse::cuda {
 namespace {
 
-__global__ void __launch_bounds__(kThreads)
-    gate(const __grid_constant__ Gate::In in, const __grid_constant__ Array y, const Stream stream) {
-  const Index image = stream.image();
-  const int first = stream.first_channel();
+struct Job {
+  Map x;
+  Array channel, spatial;  // the spatial gate is contiguous
+
+  Job(const Gate::In& in, const Dense& dense)
+      : x(dense.input(in.x)), channel(in.channel), spatial(dense.planes(in.spatial)) {}
+
+  template <class T>
+  PYFUSE_DEVICE void read_channel_gate(float (&gate)[kChunk], const Stream<T>& stream) const {
+    stream.per_channel(gate, [&](int c) { return read(channel, channel.offset(stream.image(), c)); });
+  }
+};
+
+// Stores each gated chunk in `y`, and calls `then(pixel, chunk)`.
+template <class T, class Then>
+PYFUSE_DEVICE void apply_gates(const Job& job, const Map& y, const Stream<T>& stream, Then then) {
   float channel[kChunk];
-  read_channels(in.channel, in.channel.offset(image), first, channel);
-  stream.for_each_pixel([&](int pixel, bool real) {
-    float values[kChunk];
-    read_channels(in.x, pixel_offset(in.x, image, pixel), first, values);
-    const float spatial = read(in.spatial, pixel_offset(in.spatial, image, pixel));
-    PYFUSE_UNROLL
-    for (int i = 0; i < kChunk; ++i) values[i] *= channel[i] + spatial;
-    if (real) write_channels(y, y.offset(image, 0, 0, pixel), first, values);
-  });
+  job.read_channel_gate(channel, stream);
+  const Element<T>* spatial = plane<T>(job.spatial, stream.image());
+  struct Fetched {
+    Chunk<T> x;
+    float spatial;
+  };
+  stream.for_each_pixel(
+      [&](Pixel pixel) { return Fetched{stream.load(job.x, pixel), to_float<T>(spatial[pixel.number])}; },
+      [&](Pixel pixel, const Fetched& here) {
+        float values[kChunk];
+        PYFUSE_UNROLL
+        for (int i = 0; i < kChunk; ++i) values[i] = here.x[i] * (channel[i] + here.spatial);
+        const auto gated = Chunk<T>::rounded(values);
+        stream.store(y, pixel, gated);
+        then(pixel, gated);
+      });
 }
 
-__global__ void __launch_bounds__(kThreads)
-    gate_gradient(const __grid_constant__ Gate::In in, const __grid_constant__ Array grad_y,
-                  const __grid_constant__ Gate::In wanted, const Stream stream, float* parts) {
-  const Index image = stream.image();
-  const int first = stream.first_channel();
+template <class T>
+__global__ void __launch_bounds__(kThreads, 2)
+    gate(const __grid_constant__ Job job, const Map y, const Stream<T> stream) {
+  apply_gates(job, y, stream, [](Pixel, const Chunk<T>&) {});
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, 2)
+    pooled_gate(const __grid_constant__ Job job, const Map y, const __grid_constant__ Array maps,
+                const Stream<T> stream, SumAndMax* parts) {
+  Pooler<T, SumAndMax> pooler(stream, maps);
+  apply_gates(job, y, stream, [&](Pixel pixel, const Chunk<T>& gated) { pooler.add(pixel, gated); });
+  pooler.write(parts);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, 2)
+    gate_gradient(const __grid_constant__ Job job, const Map grad_y, const Map grad_x,
+                  const __grid_constant__ Array grad_spatial, const Stream<T> stream, float* parts) {
   float channel[kChunk], by_channel[kChunk] = {};
-  read_channels(in.channel, in.channel.offset(image), first, channel);
-  stream.for_each_pixel([&](int pixel, bool real) {
-    float x[kChunk], grad[kChunk], by_position = 0;
-    read_channels(in.x, pixel_offset(in.x, image, pixel), first, x);
-    read_channels(grad_y, pixel_offset(grad_y, image, pixel), first, grad);
-    const float spatial = read(in.spatial, pixel_offset(in.spatial, image, pixel));
-    PYFUSE_UNROLL
-    for (int i = 0; i < kChunk; ++i) {
-      const float product = real ? x[i] * grad[i] : 0.f;
-      by_channel[i] += product, by_position += product, grad[i] *= channel[i] + spatial;
-    }
-    by_position = stream.over_channels(by_position);
-    if (real && wanted.x) write_channels(wanted.x, wanted.x.offset(image, 0, 0, pixel), first, grad);
-    if (real && wanted.spatial && first == 0)
-      write(wanted.spatial, wanted.spatial.offset(image, 0, 0, pixel), by_position);
-  });
-  stream.write_channel_parts(by_channel, parts, in.x.channels());
+  job.read_channel_gate(channel, stream);
+  const Element<T>* spatial = plane<T>(job.spatial, stream.image());
+  struct Fetched {
+    Chunk<T> x, grad;
+    float spatial;
+  };
+  stream.for_each_pixel(
+      [&](Pixel pixel) {
+        return Fetched{stream.load(job.x, pixel), stream.load(grad_y, pixel), to_float<T>(spatial[pixel.number])};
+      },
+      [&](Pixel pixel, const Fetched& here) {
+        float grad[kChunk], by_position = -0.f;
+        PYFUSE_UNROLL
+        for (int i = 0; i < kChunk; ++i) {
+          if (pixel.real) by_channel[i] = fmaf(here.x[i], here.grad[i], by_channel[i]);
+          by_position = fmaf(here.x[i], here.grad[i], by_position);
+          grad[i] = here.grad[i] * (channel[i] + here.spatial);
+        }
+        if (grad_x) stream.store(grad_x, pixel, grad);
+        by_position = stream.sum_over_team(by_position);
+        if (grad_spatial && stream.leads(pixel))
+          write(grad_spatial, stream.image() * stream.pixels + pixel.number, by_position);
+      });
+  stream.write_channel_parts(by_channel, parts);
 }
 
 }  // namespace
 
 void forward(const Gate::In& in, const Gate::Out& out, const Context& context) {
-  const Stream stream(in.x, context.card);
-  launch(gate, stream.blocks(in.x.batch()), 0, context, in, out.y, stream);
+  Dense dense(in.x.type, context);
+  with_type(in.x.type, [&](auto type) {
+    using T = decltype(type);
+    const Stream<T> stream(in.x, context.card);
+    launch(gate<T>, stream.blocks(in.x.batch()), 0, context, Job(in, dense), dense.output(out.y), stream);
+  });
+  dense.finish();
+}
+
+void forward(const Gate::In& in, const Pooled<Gate>::Out& out, const Context& context) {
+  Dense dense(in.x.type, context);
+  with_type(in.x.type, [&](auto type) {
+    using T = decltype(type);
+    const Stream<T> stream(in.x, context.card);
+    const Blocks blocks = stream.blocks(in.x.batch());
+    auto* parts = context.workspace<SumAndMax>(blocks.x * stream.channels);
+    launch(pooled_gate<T>, blocks, 0, context, Job(in, dense), dense.output(out.y), out.poolings.maps, stream, parts);
+    finish_pooling(parts, stream.blocks_per_image, out.poolings, context);
+  });
+  dense.finish();
 }
 
 void backward(const Gate::In& in, const Gate::Out&, const Gate::Out& grad_out, const Gate::In& grad_in,
               const Context& context) {
-  const Stream stream(in.x, context.card);
-  const Blocks blocks = stream.blocks(in.x.batch());
-  const int channels = in.x.channels();
-  float* parts = context.workspace(blocks.x * channels);
-  launch(gate_gradient, blocks, stream.shared_bytes<float>(), context, in, grad_out.y, grad_in, stream, parts);
-  if (grad_in.channel)
-    add_parts(parts, in.x.batch(), stream.blocks_per_image, channels, DenseSink{grad_in.channel, channels, 1.f},
-              context);
+  Dense dense(in.x.type, context);
+  with_type(in.x.type, [&](auto type) {
+    using T = decltype(type);
+    const Stream<T> stream(in.x, context.card);
+    const Blocks blocks = stream.blocks(in.x.batch());
+    float* parts = context.workspace(blocks.x * stream.channels);
+    launch(gate_gradient<T>, blocks, 0, context, Job(in, dense), dense.input(grad_out.y), dense.output(grad_in.x),
+           grad_in.spatial, stream, parts);
+    if (!grad_in.channel) return;
+    add_parts(parts, in.x.batch(), stream.blocks_per_image, stream.channels,
+              DenseSink{grad_in.channel, stream.channels, 1.f}, context);
+  });
+  dense.finish();
 }
 
 }  // namespace pyfuse::cuda

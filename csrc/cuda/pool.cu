@@ -1,110 +1,125 @@
 // The four poolings in one pass: over channels by warp shuffles, over positions in registers.
 // Bytes  per pixel: forward C + 2 values, backward 2 C + 3.
-// Flops  about 8 per value.
+// Flops  per value: forward 4, or 7 when counting ties; backward 7.
 // Limit  memory bandwidth.
-#include "cuda/stream.h"
+#include "cuda/pool.h"
 
 namespace pyfuse::cuda {
 namespace {
-
-struct Statistics {
-  float sum = 0, peak = -INFINITY, ties = 0;
-
-  PYFUSE_DEVICE float peak_or_nan() const { return sum != sum ? sum : peak; }  // fmaxf drops a NaN
-};
-
-PYFUSE_DEVICE Statistics operator+(const Statistics& a, const Statistics& b) {
-  const float peak = fmaxf(a.peak, b.peak);
-  return {a.sum + b.sum, peak, (a.peak == peak ? a.ties : 0.f) + (b.peak == peak ? b.ties : 0.f)};
-}
-
-PYFUSE_DEVICE Statistics from_lane(const Statistics& s, int mask) {
-  return {cuda::from_lane(s.sum, mask), cuda::from_lane(s.peak, mask), cuda::from_lane(s.ties, mask)};
-}
 
 struct PoolSink {
   Pool::Out out;
   float pixels;
 
-  PYFUSE_DEVICE void operator()(Index image, int c, const Statistics& total) const {
+  PYFUSE_DEVICE void operator()(Index image, int c, const SumAndMax& total) const {
     write(out.mean, out.mean.offset(image, c), total.sum / pixels);
-    write(out.peak, out.peak.offset(image, c), total.peak_or_nan());
+    write(out.peak, out.peak.offset(image, c), total.max_or_nan());
+  }
+  PYFUSE_DEVICE void operator()(Index image, int c, const SumMaxAndTies& total) const {
+    (*this)(image, c, SumAndMax{total.sum, total.max});
     if (out.ties) write(out.ties, out.ties.offset(image, c), total.ties);
   }
 };
 
+template <class Statistics>
+void add_statistics(const Statistics* parts, Index parts_per_image, const Pool::Out& out, const Context& context) {
+  add_parts(parts, out.mean.batch(), parts_per_image, out.mean.channels(), PoolSink{out, float(out.maps.pixels())},
+            context);
+}
+
+template <class T, class Statistics>
 __global__ void __launch_bounds__(kThreads, 2)
-    pool(const __grid_constant__ Array x, const __grid_constant__ Array maps, const Stream stream, Statistics* parts) {
-  const Index image = stream.image();
-  const int first = stream.first_channel(), channels = x.channels();
-  Statistics by_channel[kChunk];
-  stream.for_each_pixel([&](int pixel, bool real) {
-    float values[kChunk];
-    read_channels(x, pixel_offset(x, image, pixel), first, values);
-    Statistics here;
-    PYFUSE_UNROLL
-    for (int i = 0; i < kChunk; ++i) {
-      if (real) by_channel[i] = by_channel[i] + Statistics{values[i], values[i], 1.f};
-      if (first + i < channels) here.sum += values[i], here.peak = fmaxf(here.peak, values[i]);
-    }
-    here = stream.over_channels(here);
-    if (!real || first > 0) return;
-    write(maps, maps.offset(image, 0, 0, pixel), here.sum / float(channels));
-    write(maps, maps.offset(image, 1, 0, pixel), here.peak_or_nan());
-  });
-  stream.write_channel_parts(by_channel, parts, channels);
+    pool(const Map x, const __grid_constant__ Array maps, const Stream<T> stream, Statistics* parts) {
+  Pooler<T, Statistics> pooler(stream, maps);
+  stream.for_each_pixel([&](Pixel pixel) { return stream.load(x, pixel); },
+                        [&](Pixel pixel, const Chunk<T>& chunk) { pooler.add(pixel, chunk); });
+  pooler.write(parts);
+}
+
+template <class T, class Statistics>
+void run_pool(const Array& x, const Pool::Out& out, const Context& context) {
+  const Stream<T> stream(x, context.card);
+  const Blocks blocks = stream.blocks(x.batch());
+  auto* parts = context.workspace<Statistics>(blocks.x * x.channels());
+  launch(pool<T, Statistics>, blocks, 0, context, Dense(T::kType, context).input(x), out.maps, stream, parts);
+  finish_pooling(parts, stream.blocks_per_image, out, context);
 }
 
 struct GradientJob {
-  Array x;
-  Pool::Out out, grad;
-  Array grad_x;
+  Map x, grad_x;
+  Pool::Out out, grad;  // whose maps are contiguous
 };
 
+// What the poolings over positions send back to one channel.
+struct alignas(16) ChannelGradient {
+  float max = NAN, at_max = 0, elsewhere = 0;
+};
+
+template <class T>
 __global__ void __launch_bounds__(kThreads, 2)
-    pool_gradient(const __grid_constant__ GradientJob job, const Stream stream) {
+    pool_gradient(const __grid_constant__ GradientJob job, const Stream<T> stream) {
   const Index image = stream.image();
-  const int first = stream.first_channel(), channels = job.x.channels();
-  float peak[kChunk], ties[kChunk], everywhere[kChunk], at_peak[kChunk];
-  read_channels(job.out.peak, job.out.peak.offset(image), first, peak);
-  read_channels(job.out.ties, job.out.ties.offset(image), first, ties);
-  read_channels(job.grad.mean, job.grad.mean.offset(image), first, everywhere);
-  read_channels(job.grad.peak, job.grad.peak.offset(image), first, at_peak);
-  PYFUSE_UNROLL
-  for (int i = 0; i < kChunk; ++i) everywhere[i] /= float(stream.pixels), at_peak[i] /= ties[i];
-  stream.for_each_pixel([&](int pixel, bool real) {
-    float values[kChunk], pixel_ties = 0;
-    read_channels(job.x, pixel_offset(job.x, image, pixel), first, values);
-    const float pixel_peak = read(job.out.maps, pixel_offset(job.out.maps, image, pixel, 1));
-    PYFUSE_UNROLL
-    for (int i = 0; i < kChunk; ++i) pixel_ties += first + i < channels && values[i] == pixel_peak ? 1.f : 0.f;
-    const float by_mean = read(job.grad.maps, pixel_offset(job.grad.maps, image, pixel, 0)) / float(channels);
-    const float by_peak =
-        read(job.grad.maps, pixel_offset(job.grad.maps, image, pixel, 1)) / stream.over_channels(pixel_ties);
-    PYFUSE_UNROLL
-    for (int i = 0; i < kChunk; ++i) {
-      values[i] = everywhere[i] + by_mean + (values[i] == peak[i] ? at_peak[i] : 0.f) +
-                  (values[i] == pixel_peak ? by_peak : 0.f);
-    }
-    if (real) write_channels(job.grad_x, job.grad_x.offset(image, 0, 0, pixel), first, values);
+  ChannelGradient channels[kChunk];
+  stream.per_channel(channels, [&](int c) {
+    const auto own = [&](const Array& array) { return read(array, array.offset(image, c)); };
+    const float max = own(job.out.peak), ties = own(job.out.ties), grad_max = own(job.grad.peak);
+    const float by_mean = __fdividef(own(job.grad.mean), float(stream.pixels));
+    return ChannelGradient{max, by_mean + __fdividef(grad_max, ties), by_mean};
   });
+  const Element<T>*maxima = plane<T>(job.out.maps, 2 * image + 1), *grad_means = plane<T>(job.grad.maps, 2 * image),
+        *grad_maxima = grad_means + stream.pixels;
+  struct Fetched {
+    Chunk<T> x;
+    float max, grad_mean, grad_max;
+  };
+  stream.for_each_pixel(
+      [&](Pixel pixel) {
+        return Fetched{stream.load(job.x, pixel), to_float<T>(maxima[pixel.number]),
+                       to_float<T>(grad_means[pixel.number]), to_float<T>(grad_maxima[pixel.number])};
+      },
+      [&](Pixel pixel, const Fetched& here) {
+        float is_max[kChunk], ties = -0.f, grad[kChunk];
+        PYFUSE_UNROLL
+        for (int i = 0; i < kChunk; ++i) ties += is_max[i] = float(here.x[i] == here.max);
+        // The padding is zero, and so ties with a maximum of zero.
+        ties = stream.sum_over_team(ties) - (here.max == 0 ? float(job.x.channels - stream.channels) : 0.f);
+        const float by_mean = here.grad_mean * stream.one_over_channels, by_max = __fdividef(here.grad_max, ties);
+        PYFUSE_UNROLL
+        for (int i = 0; i < kChunk; ++i) {
+          const ChannelGradient& channel = channels[i];
+          grad[i] = fmaf(is_max[i], by_max, by_mean) + (here.x[i] == channel.max ? channel.at_max : channel.elsewhere);
+        }
+        stream.store(job.grad_x, pixel, grad);
+      });
 }
 
 }  // namespace
 
+void finish_pooling(const SumAndMax* parts, Index parts_per_image, const Pool::Out& out, const Context& context) {
+  add_statistics(parts, parts_per_image, out, context);
+}
+
+void finish_pooling(const SumMaxAndTies* parts, Index parts_per_image, const Pool::Out& out, const Context& context) {
+  add_statistics(parts, parts_per_image, out, context);
+}
+
 void forward(const Pool::In& in, const Pool::Out& out, const Context& context) {
-  const Stream stream(in.x, context.card);
-  const Blocks blocks = stream.blocks(in.x.batch());
-  auto* parts = context.workspace<Statistics>(blocks.x * in.x.channels());
-  launch(pool, blocks, stream.shared_bytes<Statistics>(), context, in.x, out.maps, stream, parts);
-  add_parts(parts, in.x.batch(), stream.blocks_per_image, in.x.channels(), PoolSink{out, float(stream.pixels)},
-            context);
+  with_type(in.x.type, [&](auto type) {
+    using T = decltype(type);
+    out.ties ? run_pool<T, SumMaxAndTies>(in.x, out, context) : run_pool<T, SumAndMax>(in.x, out, context);
+  });
 }
 
 void backward(const Pool::In& in, const Pool::Out& out, const Pool::Out& grad_out, const Pool::In& grad_in,
               const Context& context) {
-  const Stream stream(in.x, context.card);
-  launch(pool_gradient, stream.blocks(in.x.batch()), 0, context, GradientJob{in.x, out, grad_out, grad_in.x}, stream);
+  Dense dense(in.x.type, context);
+  GradientJob job{dense.input(in.x), dense.output(grad_in.x), out, grad_out};
+  job.out.maps = dense.planes(out.maps), job.grad.maps = dense.planes(grad_out.maps);
+  with_type(in.x.type, [&](auto type) {
+    const Stream<decltype(type)> stream(in.x, context.card);
+    launch(pool_gradient<decltype(type)>, stream.blocks(in.x.batch()), 0, context, job, stream);
+  });
+  dense.finish();
 }
 
 }  // namespace pyfuse::cuda

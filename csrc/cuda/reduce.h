@@ -1,5 +1,6 @@
 // Sums in a fixed order, without float atomics, so that runs repeat bit for bit.
 // Each block writes its part of a sum to workspace, and a second, small launch adds the parts.
+// A `Value` is a float, a double, or a struct with `operator+` and `from_lane` whose `Value{}` adds nothing.
 #pragma once
 
 #include "cuda/elements.h"
@@ -7,6 +8,7 @@
 namespace pyfuse::cuda {
 
 PYFUSE_DEVICE float from_lane(float value, int mask) { return __shfl_xor_sync(kAllLanes, value, mask); }
+PYFUSE_DEVICE double from_lane(double value, int mask) { return __shfl_xor_sync(kAllLanes, value, mask); }
 
 // Over the lanes whose numbers differ only in the bits from `first` up to, but not including, `last`.
 template <class Value>
@@ -28,6 +30,33 @@ PYFUSE_DEVICE float sum_over_block(float value, float* spare) {
   return total;
 }
 
+// The sum of this lane's column, in a table whose rows are kWarpSize values long.
+template <int Rows, class Value>
+PYFUSE_DEVICE Value sum_of_column(const Value* table) {
+  Value total = table[lane_number()];
+  PYFUSE_UNROLL
+  for (int row = 1; row < Rows; ++row) total = total + table[row * kWarpSize + lane_number()];
+  return total;
+}
+
+// The sum of `values[i * stride]` for i = first, first + step, ... below `count`, with several loads in flight.
+template <class Value>
+PYFUSE_DEVICE Value strided_sum(const Value* values, int stride, int first, int step, int count) {
+  constexpr int kInFlight = 5;
+  Value total{};
+  PYFUSE_KEEP_LOOP
+  for (; first < count; first += kInFlight * step) {
+    Value loaded[kInFlight] = {};
+    PYFUSE_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * step < count) loaded[i] = values[Index{first + i * step} * stride];
+    }
+    PYFUSE_UNROLL
+    for (int i = 0; i < kInFlight; ++i) total = total + loaded[i];
+  }
+  return total;
+}
+
 // Writes totals into a dense array, one row for each group.
 struct DenseSink {
   Array array;
@@ -39,33 +68,60 @@ struct DenseSink {
   }
 };
 
+// Four neighbouring sums, which move as one.
+struct alignas(16) FourSums {
+  float a, b, c, d;
+
+  PYFUSE_DEVICE FourSums operator+(const FourSums& other) const {
+    return {a + other.a, b + other.b, c + other.c, d + other.d};
+  }
+};
+
+struct PartsShape {
+  int parts, count;
+  int log_width;  // a block adds up 2^log_width neighbouring elements, at most one for each lane
+  unsigned blocks_per_group;
+  bool in_fours;
+};
+
 template <class Value, class Sink>
 __global__ void __launch_bounds__(kThreads)
-    add_parts_kernel(const Value* values, Index parts, int count, int width, const __grid_constant__ Sink sink) {
-  Value* totals = reinterpret_cast<Value*>(shared_memory());
-  const int thread = thread_number(), blocks_per_group = ceil_div(count, width);
-  const Index group = blockIdx.x / blocks_per_group;
-  const int element = int(blockIdx.x % blocks_per_group) * width + thread % width;
-  Value total{};
-  if (element < count) {
-    for (Index part = thread / width; part < parts; part += kThreads / width)
-      total = total + values[(group * parts + part) * count + element];
-  }
-  totals[thread] = total;
-  for (int half = kThreads / 2; half >= width; half /= 2) {
+    add_parts_kernel(const Value* values, const PartsShape shape, const __grid_constant__ Sink sink) {
+  Value* table = reinterpret_cast<Value*>(shared_memory());
+  const int thread = thread_number(), width = 1 << shape.log_width;
+  const unsigned group = blockIdx.x / shape.blocks_per_group;
+  const int first = int(blockIdx.x % shape.blocks_per_group) * width, element = first + (thread & (width - 1));
+  values += Index{group} * shape.parts * shape.count;
+  Value total;
+  if (std::is_same_v<Value, float> && shape.in_fours) {
+    constexpr int kColumns = kWarpSize / 4, kRows = kThreads / kColumns;
+    const int column = first / 4 + thread % kColumns, columns = shape.count / 4;
+    reinterpret_cast<FourSums*>(table)[thread] =
+        strided_sum(reinterpret_cast<const FourSums*>(values) + column, columns, thread / kColumns, kRows,
+                    column < columns ? shape.parts : 0);
     __syncthreads();
-    if (thread < half) totals[thread] = total = total + totals[thread + half];
+    if (warp_number() > 0) return;
+    total = sum_of_column<kRows>(table);
+  } else {
+    table[thread] = strided_sum(values + element, shape.count, thread >> shape.log_width, kThreads >> shape.log_width,
+                                element < shape.count ? shape.parts : 0);
+    __syncthreads();
+    if (warp_number() > 0) return;
+    total = sum_over_lanes(sum_of_column<kWarps>(table), width);
   }
-  if (thread < width && element < count) sink(group, element, total);
+  if (thread < width && element < shape.count) sink(group, element, total);
 }
 
 // `values` is [group][part][element]. Calls `sink(group, element, total)` for each sum over the parts.
+// Floats are read 16 bytes at a time where `count` is a multiple of 4.
 template <class Value, class Sink>
 void add_parts(const Value* values, Index groups, Index parts, int count, const Sink& sink, const Context& context) {
-  int width = 1;
-  while (width < count && width < kChunk) width *= 2;
-  launch(add_parts_kernel<Value, Sink>, {groups * ceil_div(count, width)}, kThreads * sizeof(Value), context, values,
-         parts, count, width, sink);
+  PartsShape shape{int(parts), count, 0, 0, false};
+  while (1 << shape.log_width < std::min(count, kWarpSize)) ++shape.log_width;
+  shape.blocks_per_group = ceil_div(count, 1 << shape.log_width);
+  shape.in_fours = std::is_same_v<Value, float> && count >= kWarpSize && count % 4 == 0 && uintptr_t(values) % 16 == 0;
+  launch(add_parts_kernel<Value, Sink>, {groups * shape.blocks_per_group},
+         kThreads * int(shape.in_fours ? sizeof(FourSums) : sizeof(Value)), context, values, shape, sink);
 }
 
 }  // namespace pyfuse::cuda

@@ -12,24 +12,29 @@ constexpr int kLevels = Saliency::kLevels;
 static_assert(kLevels == kThreads, "one thread looks after each level");
 
 // Every plane as an image of one channel.
-Stream plane_stream(const Array& image, const Card& card) {
-  Array planes = image;
-  planes.size[0] *= image.channels();
-  return Stream(planes, card, 1);
+Strips plane_strips(const Array& image, const Card& card) {
+  return Strips(image.batch() * image.channels(), image.pixels(), kThreads, card);
+}
+
+template <class Body>
+PYFUSE_DEVICE void for_each_pixel(const Strips& strips, Body body) {
+  for (int pixel = strips.first() + thread_number(); pixel < strips.end(); pixel += kThreads) body(pixel);
 }
 
 PYFUSE_DEVICE float read_plane(const Array& array, Index plane, int pixel) {
-  return read(array, pixel_offset(array, plane / array.channels(), pixel, int(plane % array.channels())));
+  const Index image = plane / array.channels(), c = plane % array.channels();
+  // Most images have no gap between rows, and need no division.
+  if (array.stride[2] == array.width() * array.stride[3]) return read(array, array.offset(image, c, 0, pixel));
+  return read(array, array.offset(image, c, pixel / int(array.width()), pixel % int(array.width())));
 }
 
 __global__ void __launch_bounds__(kThreads)
-    count_levels(const __grid_constant__ Array image, const Stream stream, unsigned* parts) {
+    count_levels(const __grid_constant__ Array image, const Strips strips, unsigned* parts) {
   unsigned* counts = reinterpret_cast<unsigned*>(shared_memory());
   counts[thread_number()] = 0;
   __syncthreads();
-  stream.for_each_pixel([&](int pixel, bool real) {
-    if (real) atomicAdd(counts + int(grey_level(read_plane(image, stream.image(), pixel))), 1u);
-  });
+  for_each_pixel(strips,
+                 [&](int pixel) { atomicAdd(counts + int(grey_level(read_plane(image, strips.image(), pixel))), 1u); });
   __syncthreads();
   parts[Index{blockIdx.x} * kLevels + thread_number()] = counts[thread_number()];
 }
@@ -45,12 +50,12 @@ __global__ void __launch_bounds__(kThreads) make_table(const unsigned* parts, in
 
 // One table for each plane.
 const float* saliency_tables(const Array& image, const Context& context) {
-  const Stream stream = plane_stream(image, context.card);
+  const Strips strips = plane_strips(image, context.card);
   const Index planes = image.batch() * image.channels();
-  auto* parts = context.workspace<unsigned>(stream.blocks(planes).x * kLevels);
+  auto* parts = context.workspace<unsigned>(strips.blocks(planes).x * kLevels);
   float* tables = context.workspace(planes * kLevels);
-  launch(count_levels, stream.blocks(planes), kLevels * sizeof(unsigned), context, image, stream, parts);
-  launch(make_table, {planes}, kLevels * sizeof(unsigned), context, parts, stream.blocks_per_image, tables);
+  launch(count_levels, strips.blocks(planes), kLevels * sizeof(unsigned), context, image, strips, parts);
+  launch(make_table, {planes}, kLevels * sizeof(unsigned), context, parts, strips.blocks_per_image, tables);
   return tables;
 }
 
@@ -59,13 +64,12 @@ PYFUSE_DEVICE float look_up(const float* tables, Index plane, float value) {
 }
 
 __global__ void __launch_bounds__(kThreads)
-    saliency(const __grid_constant__ Array image, const __grid_constant__ Array out, const Stream stream,
+    saliency(const __grid_constant__ Array image, const __grid_constant__ Array out, const Strips strips,
              const float* tables) {
-  const Index plane = stream.image();
-  stream.for_each_pixel([&](int pixel, bool real) {
+  const Index plane = strips.image();
+  for_each_pixel(strips, [&](int pixel) {
     const float value = read_plane(image, plane, pixel);
-    if (real)
-      write(out, plane * stream.pixels + pixel, look_up(tables, plane, value) + 0.f * value);  // a NaN must show
+    write(out, plane * strips.pixels + pixel, look_up(tables, plane, value) + 0.f * value);  // a NaN must show
   });
 }
 
@@ -77,10 +81,10 @@ struct IntensityJob {
 };
 
 __global__ void __launch_bounds__(kThreads)
-    intensity(const __grid_constant__ IntensityJob job, const Stream stream, float* parts) {
-  const Index plane = stream.image();
+    intensity(const __grid_constant__ IntensityJob job, const Strips strips, float* parts) {
+  const Index plane = strips.image();
   float sum = 0;
-  stream.for_each_pixel([&](int pixel, bool real) {
+  for_each_pixel(strips, [&](int pixel) {
     float values[Intensity::kImages];
     PYFUSE_UNROLL
     for (int i = 0; i < 3; ++i) values[i] = read_plane(job.in.image[i], plane, pixel);
@@ -89,8 +93,8 @@ __global__ void __launch_bounds__(kThreads)
       values[3 + i] =
           job.tables[i] ? look_up(job.tables[i], plane, values[1 + i]) : read_plane(job.in.image[3 + i], plane, pixel);
     const float error = intensity_error(values, job.floor);
-    if (real) sum += error * error;
-    if (real && job.slope) write(job.slope, plane * stream.pixels + pixel, 2 * error / float(stream.pixels));
+    sum += error * error;
+    if (job.slope) write(job.slope, plane * strips.pixels + pixel, 2 * error / float(strips.pixels));
   });
   sum = sum_over_block(sum, reinterpret_cast<float*>(shared_memory()));
   if (thread_number() == 0) parts[blockIdx.x] = sum;
@@ -99,19 +103,19 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void forward(const Saliency::In& in, const Saliency::Out& out, const Context& context) {
-  const Stream stream = plane_stream(in.image, context.card);
-  launch(saliency, stream.blocks(in.image.batch() * in.image.channels()), 0, context, in.image, out.saliency, stream,
+  const Strips strips = plane_strips(in.image, context.card);
+  launch(saliency, strips.blocks(in.image.batch() * in.image.channels()), 0, context, in.image, out.saliency, strips,
          saliency_tables(in.image, context));
 }
 
 void forward(const Intensity::In& in, const Intensity::Out& out, const Context& context) {
-  const Stream stream = plane_stream(in.image[0], context.card);
+  const Strips strips = plane_strips(in.image[0], context.card);
   const Index planes = in.image[0].batch() * in.image[0].channels();
   IntensityJob job{in, out.slope[0], {}, in.floor};
   for (int i = 0; i < 2 && !in.image[3]; ++i) job.tables[i] = saliency_tables(in.image[1 + i], context);
-  float* parts = context.workspace(stream.blocks(planes).x);
-  launch(intensity, stream.blocks(planes), kBlockSumBytes, context, job, stream, parts);
-  add_parts(parts, planes, stream.blocks_per_image, 1, DenseSink{out.mean, 1, 1 / float(stream.pixels)}, context);
+  float* parts = context.workspace(strips.blocks(planes).x);
+  launch(intensity, strips.blocks(planes), kBlockSumBytes, context, job, strips, parts);
+  add_parts(parts, planes, strips.blocks_per_image, 1, DenseSink{out.mean, 1, 1 / float(strips.pixels)}, context);
 }
 
 }  // namespace pyfuse::cuda

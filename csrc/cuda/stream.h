@@ -1,69 +1,220 @@
-// Walks a feature map of up to 256 channels once, with wide loads. A team of neighbouring lanes shares a pixel,
+// Walks dense feature maps of up to 256 channels once, in 16-byte loads. A team of neighbouring lanes shares a pixel,
 // kChunk channels each, so sums over channels are shuffles and sums over pixels stay in registers.
+// `T` is the maps' type: Fp32, Fp16 or Bf16.
 #pragma once
 
+#include "cuda/dense.h"
 #include "cuda/reduce.h"
 
 namespace pyfuse::cuda {
 
-struct Stream {
-  int team = 1;  // lanes for each pixel, a power of two
-  int pixels, pixels_per_block, blocks_per_image;
+// One value of a dense array of T.
+template <class T>
+using Element = std::conditional_t<T::kBytes == 4, float, uint16_t>;
 
-  // A few blocks for each multiprocessor, each within one image.
-  Stream(const Array& map, const Card& card, int channels) : pixels(int(map.pixels())) {
-    while (team * kChunk < channels) team *= 2;
-    const int wanted = int(std::max<Index>(1, 8 * card.multiprocessors / map.batch()));
-    pixels_per_block = round_up(ceil_div(pixels, wanted), kThreads);
-    blocks_per_image = ceil_div(pixels, pixels_per_block);
+template <class T>
+PYFUSE_DEVICE float to_float(Element<T> element) {
+  if constexpr (T::kBytes == 4) {
+    return element;
+  } else {
+    return widen(T::kType, element);
   }
-  Stream(const Array& map, const Card& card) : Stream(map, card, map.channels()) {}
+}
 
-  Blocks blocks(Index images) const { return {images * blocks_per_image}; }
-
-  PYFUSE_DEVICE Index image() const { return blockIdx.x / blocks_per_image; }
-  PYFUSE_DEVICE int first_channel() const { return (thread_number() & (team - 1)) * kChunk; }
-
-  // Calls `body(pixel, real)` on every lane, so that it may shuffle. Lanes past the end repeat the last pixel.
-  template <class Body>
-  PYFUSE_DEVICE void for_each_pixel(Body body) const {
-    const int first = int(blockIdx.x % blocks_per_image) * pixels_per_block,
-              last = least(first + pixels_per_block, pixels);
-    const int own = thread_number() / team, step = kThreads / team;
-    for (int start = first; start < last; start += step) body(least(start + own, last - 1), start + own < last);
+template <class T>
+PYFUSE_DEVICE Element<T> to_element(float value) {
+  if constexpr (T::kBytes == 4) {
+    return value;
+  } else {
+    return uint16_t(pack(T{}, value, value));
   }
+}
 
-  template <class Value>
-  PYFUSE_DEVICE Value over_channels(Value value) const {
-    return sum_over_lanes(value, 1, team);
-  }
+// Plane `number` of a contiguous (N, C, H, W) array, counted through the channels of each image in turn.
+template <class T>
+PYFUSE_DEVICE Element<T>* plane(const Array& planes, Index number) {
+  return static_cast<Element<T>*>(planes.data) + number * planes.pixels();
+}
 
-  template <class Value>
-  int shared_bytes() const {
-    return kWarps * team * kChunk * int(sizeof(Value));
-  }
+// A thread's kChunk channels of one pixel, as they lie in memory.
+template <class T>
+struct Chunk {
+  uint32_t word[kChunk * T::kBytes / 4];
 
-  // Adds up each channel's values over the block, into its part of [block][channel].
-  template <class Value>
-  PYFUSE_DEVICE void write_channel_parts(const Value (&values)[kChunk], Value* parts, int channels) const {
-    Value* by_warp = reinterpret_cast<Value*>(shared_memory());
+  PYFUSE_DEVICE static Chunk rounded(const float (&values)[kChunk]) {
+    Chunk chunk;
     PYFUSE_UNROLL
-    for (int i = 0; i < kChunk; ++i) {
-      const Value total = sum_over_lanes(values[i], team);
-      if (lane_number() < team) by_warp[warp_number() * team * kChunk + first_channel() + i] = total;
+    for (int i = 0; i < kChunk * T::kBytes / 4; ++i) {
+      if constexpr (T::kBytes == 4) {
+        chunk.word[i] = as_bits(values[i]);
+      } else {
+        chunk.word[i] = pack(T{}, values[2 * i], values[2 * i + 1]);
+      }
     }
-    __syncthreads();
-    if (thread_number() >= channels) return;
-    Value total{};
-    for (int warp = 0; warp < kWarps; ++warp) total = total + by_warp[warp * team * kChunk + thread_number()];
-    parts[Index{blockIdx.x} * channels + thread_number()] = total;
+    return chunk;
+  }
+
+  PYFUSE_DEVICE float operator[](int i) const {
+    if (T::kType == Type::kFloat32) return as_float(word[i]);
+    if (T::kType == Type::kBFloat16) return as_float(i % 2 ? word[i / 2] & 0xffff0000 : word[i / 2] << 16);
+    return from_half(word[i / 2] >> i % 2 * 16);
   }
 };
 
-// The offset of a pixel by its number. Most maps have no gap between rows, and need no division.
-PYFUSE_DEVICE Index pixel_offset(const Array& map, Index image, int pixel, int channel = 0) {
-  if (map.stride[2] == map.width() * map.stride[3]) return map.offset(image, channel, 0, pixel);
-  return map.offset(image, channel, pixel / int(map.width()), pixel % int(map.width()));
-}
+// Cuts the pixels of each image into strips, one for each block, so that all blocks are resident at once.
+struct Strips {
+  int pixels, pixels_per_block, blocks_per_image;
+
+  // A strip's length is a multiple of `unit`, except at the end of an image.
+  Strips(Index images, Index pixels, int unit, const Card& card) : pixels(int(pixels)) {
+    const int wanted = int(std::max<Index>(1, kBlocksPerMultiprocessor * card.multiprocessors / images));
+    pixels_per_block = int(round_up(ceil_div(pixels, wanted), unit));
+    blocks_per_image = int(ceil_div(pixels, pixels_per_block));
+  }
+
+  static constexpr int kBlocksPerMultiprocessor = 4;
+
+  Blocks blocks(Index images) const { return {images * blocks_per_image}; }
+
+  PYFUSE_DEVICE Index image() const { return blockIdx.x / unsigned(blocks_per_image); }
+  PYFUSE_DEVICE int first() const { return int(blockIdx.x % unsigned(blocks_per_image)) * pixels_per_block; }
+  PYFUSE_DEVICE int end() const { return first() + least(pixels_per_block, pixels - first()); }
+};
+
+// A pixel's number within its image. Teams past the end of a strip repeat its last pixel, and are not `real`.
+struct Pixel {
+  int number;
+  bool real;
+};
+
+template <class T>
+class Stream : public Strips {
+ public:
+  int channels;  // without the padding
+  float one_over_channels;
+
+  Stream(const Array& map, const Card& card)
+      : Strips(map.batch(), map.pixels(), in_flight(sizeof(Chunk<T>)) * kThreads >> log_team_for(map), card),
+        channels(map.channels()),
+        one_over_channels(1.f / float(channels)),
+        chunks_(ceil_div(channels, kChunk)),
+        log_team_(log_team_for(map)) {}
+
+  // Which channel a chunk's value `i` is. In float32 a chunk is two packets, one from each half of the pixel, so that
+  // each of a team's two loads covers whole sectors.
+  PYFUSE_DEVICE int channel(int i) const {
+    return T::kBytes == 4 ? (member() + i / 4 * chunks_) * 4 + i % 4 : member() * kChunk + i;
+  }
+
+  // Whether this thread is the one of its team that writes what the team shares.
+  PYFUSE_DEVICE bool leads(Pixel pixel) const { return pixel.real && place() == 0; }
+
+  PYFUSE_DEVICE Chunk<T> load(const Map& map, Pixel pixel) const { return load(map, image(), pixel); }
+  PYFUSE_DEVICE Chunk<T> load(const Map& map, Index image, Pixel pixel) const {
+    Chunk<T> chunk;
+    PYFUSE_UNROLL
+    for (int p = 0; p < kPackets; ++p) {
+      const Packet<4> packet = *packet_at(map, image, pixel, p);
+      PYFUSE_UNROLL
+      for (int i = 0; i < 4; ++i) chunk.word[4 * p + i] = packet.word[i];
+    }
+    return chunk;
+  }
+
+  PYFUSE_DEVICE void store(const Map& map, Pixel pixel, const float (&values)[kChunk]) const {
+    store(map, pixel, Chunk<T>::rounded(values));
+  }
+  PYFUSE_DEVICE void store(const Map& map, Pixel pixel, const Chunk<T>& chunk) const {
+    PYFUSE_UNROLL
+    for (int p = 0; p < kPackets; ++p) {
+      const uint32_t* word = chunk.word + 4 * p;
+      if (pixel.real && !is_spare()) *packet_at(map, image(), pixel, p) = {word[0], word[1], word[2], word[3]};
+    }
+  }
+
+  // Calls `use(pixel, fetch(pixel))` for each pixel of the block's strip, on all lanes, so `use` may shuffle.
+  // `fetch` does the loads. It runs for several pixels before their `use`, which keeps those loads in flight together.
+  template <class Fetch, class Use>
+  PYFUSE_DEVICE void for_each_pixel(Fetch fetch, Use use) const {
+    using Fetched = decltype(fetch(Pixel{}));
+    constexpr int kBatch = in_flight(sizeof(Fetched));
+    const int own = thread_number() >> log_team_, step = kThreads >> log_team_, last = end();
+    int start = first();
+    PYFUSE_KEEP_LOOP
+    for (; start <= last - kBatch * step; start += kBatch * step) {
+      Fetched fetched[kBatch];
+      PYFUSE_UNROLL
+      for (int i = 0; i < kBatch; ++i) fetched[i] = fetch(Pixel{start + own + i * step, true});
+      PYFUSE_UNROLL
+      for (int i = 0; i < kBatch; ++i) use(Pixel{start + own + i * step, true}, fetched[i]);
+    }
+    PYFUSE_KEEP_LOOP
+    for (; start < last; start += step) {
+      const Pixel pixel{least(start + own, last - 1), start + own < last};
+      use(pixel, fetch(pixel));
+    }
+  }
+
+  // The sum over a pixel's chunks, on all the lanes of its team.
+  template <class Value>
+  PYFUSE_DEVICE Value sum_over_team(Value value) const {
+    if (log_team_ == 1) return value + from_lane(value, 1);  // 16 channels, the usual width, need no loop
+    return sum_over_lanes(is_spare() ? Value{} : value, 1, team());
+  }
+
+  // Fills `own` with `compute(c)` for this thread's channels, and with Value{} for padding. Each is computed once a
+  // block. The whole block must call it.
+  template <class Value, class Compute>
+  PYFUSE_DEVICE void per_channel(Value (&own)[kChunk], Compute compute) const {
+    __shared__ __align__(16) char memory[kThreads * sizeof(Value)];
+    Value* all = reinterpret_cast<Value*>(memory);
+    const int c = thread_number();
+    if (c < chunks_ * kChunk) all[c] = c < channels ? compute(c) : Value{};
+    __syncthreads();
+    PYFUSE_UNROLL
+    for (int i = 0; i < kChunk; ++i) own[i] = all[channel(i)];
+  }
+
+  // Adds up each channel's values over the block, into its row of `parts`, which is [block][channel].
+  template <class Value>
+  PYFUSE_DEVICE void write_channel_parts(const Value (&own)[kChunk], Value* parts) const {
+    static_assert(kWarps == kChunk, "warp i adds up every thread's value i");
+    __shared__ __align__(16) char memory[kChunk * kThreads * sizeof(Value)];
+    Value* all = reinterpret_cast<Value*>(memory);
+    PYFUSE_UNROLL
+    for (int i = 0; i < kChunk; ++i) all[i * kThreads + thread_number()] = own[i];
+    __syncthreads();
+    const Value total = sum_over_lanes(sum_of_column<kWarps>(all + warp_number() * kThreads), team());
+    const int c = channel(warp_number());
+    if (lane_number() < chunks_ && c < channels) parts[Index{blockIdx.x} * channels + c] = total;
+    __syncthreads();
+  }
+
+ private:
+  static constexpr int kPackets = T::kBytes / 2;  // of 16 bytes in a chunk
+
+  // How many pixels a thread fetches at once, so that about 64 bytes are in flight.
+  PYFUSE_SHARED static constexpr int in_flight(size_t bytes) { return bytes < 32 ? 4 : bytes < 64 ? 2 : 1; }
+
+  static int log_team_for(const Array& map) {
+    int log = 0;
+    while (kChunk << log < map.channels()) ++log;
+    if (1 << log > kWarpSize) throw std::runtime_error("CUDA: this kernel takes at most 256 channels");
+    return log;
+  }
+
+  // A team is a power of two. Its spare lanes repeat the last chunk, and neither store nor count in sums.
+  PYFUSE_DEVICE int team() const { return 1 << log_team_; }
+  PYFUSE_DEVICE int place() const { return thread_number() & (team() - 1); }
+  PYFUSE_DEVICE bool is_spare() const { return place() >= chunks_; }
+  PYFUSE_DEVICE int member() const { return least(place(), chunks_ - 1); }
+
+  PYFUSE_DEVICE Packet<4>* packet_at(const Map& map, Index image, Pixel pixel, int packet) const {
+    char* own = map.image(image) + channel(4 * packet) * T::kBytes;
+    return reinterpret_cast<Packet<4>*>(own + Index{pixel.number} * (chunks_ * kChunk * T::kBytes));
+  }
+
+  int chunks_, log_team_;
+};
 
 }  // namespace pyfuse::cuda
