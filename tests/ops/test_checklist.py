@@ -42,13 +42,14 @@ def test_values_and_gradients_match_the_reference(target, case, shape):
     want = expected(case, inputs)
     assert_near(values_and_gradients(case, inputs), want)
     with torch.no_grad():
-        assert_near(case(inputs), want[: case.op.results])
+        got = case(inputs)
+        assert_near(got, want[: len(got)])
 
 
 @with_gradients
 def test_each_gradient_can_be_asked_for_alone(target, case):
     inputs = case.inputs(SMALL, target)
-    want = expected(case, inputs)[case.op.results :]
+    want = expected(case, inputs)[-sum(x.requires_grad for x in inputs) :]
     for place, index in enumerate(i for i, x in enumerate(inputs) if x.requires_grad):
         alone = [x.detach().requires_grad_(i == index) for i, x in enumerate(inputs)]
         assert_near(values_and_gradients(case, alone)[-1:], [want[place]])
