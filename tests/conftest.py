@@ -6,7 +6,7 @@ import torch
 
 from pyfuse import use_backend
 
-pytest_plugins = ["tests.ops.fixtures"]
+pytest_plugins = ["tests.ops.fixtures", "tests.devices"]
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 

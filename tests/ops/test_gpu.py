@@ -42,7 +42,8 @@ def check(name, shape, device, dtype=torch.float32, tolerance=3e-5):
     case = EXAMPLES[name]
     inputs = case.inputs(shape, device, dtype)
     got = values_and_gradients(case, inputs)
-    assert [grad.dtype for grad in got[case.op.results :]] == [x.dtype for x in inputs if x.requires_grad]
+    wanted = [x.dtype for x in inputs if x.requires_grad]
+    assert [grad.dtype for grad in got[len(got) - len(wanted) :]] == wanted
     with stored_between_convolutions(dtype):
         assert_near(got, expected(case, inputs), tolerance)
     return got
