@@ -7,6 +7,7 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     "errors",
     "process",
+    "transfer",
     "io",
     "ops",
     "nn",
@@ -20,7 +21,7 @@ LAYERS = [
 ]
 
 
-@pytest.mark.parametrize("layer", LAYERS[2:])
+@pytest.mark.parametrize("layer", LAYERS[LAYERS.index("io") :])
 def test_a_package_imports_only_those_before_it(layer):
     imported = set()
     for source in (ROOT / "pyfuse" / layer).rglob("*.py"):

@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -19,8 +20,10 @@ from pyfuse.evaluation.samples import Sample
 from pyfuse.evaluation.statistics import summarise
 from pyfuse.io import Pair, Pairing
 from pyfuse.io.ranks import Rank
-from pyfuse.metrics import LOWER_IS_BETTER, evaluate, read_levels, select
+from pyfuse.metrics import LOWER_IS_BETTER, Scores, evaluate, read_levels, select
+from pyfuse.ops.devices import choose_device
 from pyfuse.training.cluster import Cluster
+from pyfuse.transfer import is_cuda
 
 _ALONE = Cluster(torch.device("cpu"))
 # Ranks meet this often, so that a failure is soon known and no wait outlasts the process group's timeout.
@@ -47,13 +50,15 @@ def compare(
 
     A pair that one method lacks is left out for all, unless `same_pairs` is false. Every unusable file is named in
     the result's `problems`, and to `on_problem` as soon as it is known. `track` wraps the pairs, as `tqdm` does.
-    The report shows at most `pictures` pairs. Having no pair to compare raises InputError.
+    The report shows at most `pictures` pairs. Having no pair to compare raises InputError. Models run
+    on `device`, by default a GPU if there is one, and so do the metrics if it is a CUDA GPU.
 
     Given a `cluster`, all its ranks must make this call. They split the pairs, and only the leader writes.
     """
     if min(pictures, seed) < 0:
         raise InputError(f"pictures and seed cannot be negative, but are {pictures} and {seed}")
     names = tuple(select(convention, metrics))
+    chosen = on_every_rank(cluster, lambda: choose_device(device))
     parsed = on_every_rank(cluster, lambda: parse_methods(methods, pairing.pairs, device))
     if not parsed:
         raise InputError("name at least one method")
@@ -61,7 +66,7 @@ def compare(
     if output is not None:
         cluster.from_leader(lambda: prepare_outputs(Path(output), inputs, overwrite))
 
-    scorer = _Scorer(parsed, convention, names, same_pairs, on_problem)
+    scorer = _Scorer(parsed, convention, names, same_pairs, chosen, on_problem)
     for problem in pairing.problems:
         scorer.note(problem)
     for method in parsed:
@@ -98,6 +103,7 @@ class _Scorer:
         convention: str,
         metrics: tuple[str, ...],
         same_pairs: bool,
+        device: torch.device,
         on_problem: Callable[[str], None],
     ) -> None:
         self._samples: list[Sample] = []
@@ -105,6 +111,7 @@ class _Scorer:
         self._convention = convention
         self._metrics = metrics
         self._same_pairs = same_pairs
+        self._device = device
         self._on_problem = on_problem
         self._problems: list[str] = []
         self._scores: dict[Pair, dict[str, _Scores]] = {}
@@ -155,7 +162,7 @@ class _Scorer:
                 continue
             try:
                 fused = method.picture(pair)
-                result = evaluate(ir, vi, fused, self._convention, self._metrics)
+                result = self._evaluate(ir, vi, fused)
             except InputError as error:
                 failed[str(error)].append(method.name)  # sources of two sizes fail every method alike
                 continue
@@ -166,6 +173,13 @@ class _Scorer:
         problems = [f"{', '.join(names)}: {cause}" for cause, names in failed.items()]
         shown = show and self.is_enough(len(scores))
         return _Outcome(scores, problems, Sample(pair.name, ir, vi, fused_pictures) if shown else None)
+
+    def _evaluate(self, ir: np.ndarray, vi: np.ndarray, fused: np.ndarray) -> Scores:
+        """The CPU stands in for a GPU that is too small, and for other kinds, which may lack float64."""
+        if is_cuda(self._device):
+            with suppress(torch.OutOfMemoryError):
+                return evaluate(ir, vi, fused, self._convention, self._metrics, device=str(self._device))
+        return evaluate(ir, vi, fused, self._convention, self._metrics)
 
     def comparison(self, pairs_found: int, seed: int) -> Comparison:
         if not self._scores:

@@ -10,6 +10,8 @@ from pyfuse.metrics.catalogue import METRICS, select, smallest_side
 from pyfuse.metrics.conventions import CONVENTIONS
 from pyfuse.metrics.levels import Picture, stack_levels
 from pyfuse.metrics.triples import Triples
+from pyfuse.ops.devices import choose_device
+from pyfuse.transfer import upload
 
 
 class Scores(dict[str, Any]):
@@ -31,21 +33,31 @@ class Scores(dict[str, Any]):
 
 
 def evaluate(
-    ir: Picture, vi: Picture, fused: Picture, convention: str = "standard", metrics: Iterable[str] | None = None
+    ir: Picture,
+    vi: Picture,
+    fused: Picture,
+    convention: str = "standard",
+    metrics: Iterable[str] | None = None,
+    *,
+    device: str | None = None,
 ) -> Scores:
     """Scores a fusion by all of a convention's metrics, or by those named. An undefined value is NaN.
 
     Paths, PIL images and channels-last arrays give floats. So do tensors (H, W) and (C, H, W), unless they require
     a gradient. Batches (N, C, H, W) give tensors (N,) on their device. Images are uint8, or floats in 0-1.
+
+    Tensors are scored where they are and other pictures on the CPU, unless `device` is "auto", "cuda" or the like.
     """
-    return _evaluate((ir, vi, fused), ("ir", "vi", "fused"), convention, metrics)
+    return _evaluate((ir, vi, fused), ("ir", "vi", "fused"), convention, metrics, device)
 
 
 def _evaluate(
-    pictures: Sequence[Picture], roles: Sequence[str], convention: str, metrics: Iterable[str] | None
+    pictures: Sequence[Picture], roles: Sequence[str], convention: str, metrics: Iterable[str] | None, device: str | None = None
 ) -> Scores:
     names, rules = select(convention, metrics), CONVENTIONS[convention]
     levels = stack_levels(pictures, roles, rules)
+    if device is not None:
+        levels = upload(levels, choose_device(device))
     height, width = levels.shape[-2:]
     too_small = {
         name: f"each side needs {side} pixels, and the image is {width}x{height}"
@@ -62,7 +74,9 @@ def _evaluate(
             value = METRICS[name].compute(triples).view(len(levels), -1).mean(1)
         if levels.requires_grad:  # unchecked input, whose NaN a histogram would hide
             value = value + 0 * levels.detach().flatten(1).sum(1)
-        values[name] = value if batched else value[0] if levels.requires_grad else value.item()
+        values[name] = value if batched else value[0]
+    if values and not (batched or levels.requires_grad):  # all in one wait for a GPU
+        values = dict(zip(values, torch.stack(list(values.values())).tolist(), strict=True))
     return Scores(values, convention, too_small)
 
 

@@ -5,7 +5,7 @@ from math import log
 import torch
 from torch import Tensor
 
-from pyfuse.metrics.triples import Triples
+from pyfuse.metrics.triples import Triples, count_values
 from pyfuse.ops.metric_op import root
 
 
@@ -25,7 +25,7 @@ def cross_entropy(triples: Triples) -> Tensor:
 def mutual_information(triples: Triples) -> Tensor:
     levels = triples.bytes.flatten(2).clamp(max=254 if triples.convention.mi_merges_white else 255).int()
     cells = (levels[:, :2] * 256 + levels[:, 2:]).flatten(0, 1)
-    joint = torch.stack([_bits(torch.bincount(pair).double() / triples.pixels) for pair in cells]).view(-1, 2)
+    joint = torch.stack([_bits(count_values(pair, 256**2).double() / triples.pixels) for pair in cells]).view(-1, 2)
     alone = _bits(triples.histograms)
     return (alone[:, :2] + alone[:, 2:] - joint).sum(1) * triples.convention.mi_unit
 

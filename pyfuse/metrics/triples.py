@@ -13,6 +13,14 @@ from pyfuse.ops.window_sums import mef_ssim, ssim_means
 _GRADIENT_PARTS = {PLAIN: {"SF", "AG", "EI"}, QABF: {"Qabf"}, NABF: {"Nabf"}}
 
 
+def count_values(values: Tensor, bins: int) -> Tensor:
+    """How often each whole number below `bins` occurs. On a GPU, `torch.bincount` waits to learn the largest."""
+    if values.is_cpu:
+        return torch.bincount(values, minlength=bins)
+    indices = values.long()
+    return indices.new_zeros(bins).scatter_add_(0, indices, indices.new_ones(()).expand_as(indices))
+
+
 class Triples:
     """Metrics take one of these and give a value for each triple. Colour channels count as triples of their own."""
 
@@ -37,7 +45,7 @@ class Triples:
     @cached_property
     def histograms(self) -> Tensor:
         """Each image's share of pixels at each level, (N, 3, 256)."""
-        counts = [torch.bincount(image, minlength=256) for image in self.bytes.flatten(2).flatten(0, 1)]
+        counts = [count_values(image, 256) for image in self.bytes.flatten(2).flatten(0, 1)]
         return torch.stack(counts).view(-1, 3, 256).double() / self.pixels
 
     @cached_property

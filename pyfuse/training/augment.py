@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pyfuse.inference.model import luma_plane
 from pyfuse.training.batch import Batch
+from pyfuse.transfer import upload
 
 Random = np.random.Generator
 
@@ -45,7 +46,7 @@ def heat(batch: Batch, random: Random) -> Batch:
 
 def smoke(batch: Batch, random: Random) -> Batch:
     """An uneven grey veil over the visible picture."""
-    knots = torch.from_numpy(random.uniform(0.3, 1.4, (len(batch.vi), 1, 3, 3))).to(batch.vi)
+    knots = _uniform(batch.vi, random, 0.3, 1.4, side=3)
     opacity = F.interpolate(knots, batch.vi.shape[2:], mode="bicubic").clamp(0, 1)
     return batch._replace(vi=batch.vi.lerp(_uniform(opacity, random, 0.3, 0.95), opacity))
 
@@ -78,18 +79,25 @@ AUGMENTATIONS: dict[str, Callable[[Batch, Random], Batch]] = {
 
 
 def augmented(batch: Batch, chances: dict[str, float], random: Random) -> Batch:
-    """Applies each augmentation in place, in the order of `AUGMENTATIONS`, to each pair with its chance."""
+    """Applies each augmentation, in the order of `AUGMENTATIONS`, to each pair with its chance."""
     for name, change in AUGMENTATIONS.items():
         if name in chances and (chosen := np.flatnonzero(random.random(len(batch.ir)) < chances[name]).tolist()):
-            changed = change(Batch(*(maps[chosen] for maps in batch)), random)
-            for maps, new in zip(batch, changed, strict=True):
-                maps[chosen] = new
+            # Stacked, since a GPU would wait for a list of indices, and in deterministic mode sort it too.
+            before = Batch(*(torch.stack([maps[index] for index in chosen]) for maps in batch))
+            parts = zip(batch, before, change(before, random), strict=True)
+            batch = Batch(*(maps if new is old else _replaced(maps, chosen, new) for maps, old, new in parts))
     return batch
 
 
-def _uniform(images: Tensor, random: Random, low: float, high: float) -> Tensor:
-    """One number for each image, (N, 1, 1, 1)."""
-    return torch.from_numpy(random.uniform(low, high, (len(images), 1, 1, 1))).to(images)
+def _replaced(images: Tensor, indices: list[int], replacements: Tensor) -> Tensor:
+    by_index = dict(zip(indices, replacements, strict=True))
+    return torch.stack([by_index.get(index, image) for index, image in enumerate(images)])
+
+
+def _uniform(images: Tensor, random: Random, low: float, high: float, side: int = 1) -> Tensor:
+    """Random numbers for each image, (N, 1, `side`, `side`)."""
+    numbers = torch.from_numpy(random.uniform(low, high, (len(images), 1, side, side)))
+    return upload(numbers.to(images.dtype), images.device)
 
 
 def _distance_from_ellipse(images: Tensor, random: Random, least: float, most: float) -> Tensor:

@@ -7,6 +7,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from pyfuse.transfer import upload
+
 WHITE = np.iinfo(np.uint16).max
 """Pictures are held as uint16: 8-bit levels stay exact, and luma and raw thermal data keep their fine steps."""
 
@@ -21,7 +23,7 @@ class Batch(NamedTuple):
 
 
 def to_unit(planes: np.ndarray, device: torch.device) -> Tensor:
-    return torch.from_numpy(planes).to(device).float().div_(WHITE)
+    return upload(torch.from_numpy(planes), device).float().div_(WHITE)
 
 
 def resized(planes: np.ndarray, height: int, width: int) -> np.ndarray:
@@ -40,5 +42,5 @@ def levels_of(images: Tensor) -> Tensor:
 def unpack(planes: np.ndarray, saliency_tables: np.ndarray, device: torch.device) -> Batch:
     """A batch from uint16 (N, 1 + C, H, W) planes, infrared first, and each plane's saliency by level."""
     images = to_unit(planes, device)
-    saliencies = torch.from_numpy(saliency_tables).to(device).gather(2, levels_of(images)).view_as(images)
+    saliencies = upload(torch.from_numpy(saliency_tables), device).gather(2, levels_of(images)).view_as(images)
     return Batch(*(part.contiguous() for maps in (images, saliencies) for part in maps.tensor_split([1], 1)))

@@ -10,6 +10,7 @@ from pyfuse.models import Discriminator, FusionModel
 from pyfuse.training.batch import Batch
 from pyfuse.training.objective import Objective
 from pyfuse.training.terms import Terms, image_terms
+from pyfuse.transfer import upload
 
 LABEL_RANGES = ((0.6, 1.1), (0.7, 1.2), (0.0, 0.3))  # d1 for infrared, d2 for visible, d3 for fused
 
@@ -56,4 +57,4 @@ class GeneratorObjective(Objective):
 def _labels(images: Tensor, random: np.random.Generator) -> Tensor:
     """(3, N): d1, d2 and d3 for each image."""
     labels = np.stack([random.uniform(low, high, len(images)) for low, high in LABEL_RANGES])
-    return torch.from_numpy(labels).to(images.device, torch.float32)
+    return upload(torch.from_numpy(labels).float(), images.device)

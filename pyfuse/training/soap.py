@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pyfuse.transfer import download, upload
+
 _MOMENTUM, _MEMORY = 0.9, 0.99
 _STEPS_PER_BASIS = 20
 _LONGEST_ROTATED_SIDE = 600  # a longer one keeps its own axes, since finding a basis takes cubic time
@@ -32,33 +34,42 @@ class Soap:
             matrix = place.view(shape[0], -1)
             by_shape[matrix.shape].append(matrix)
         self._batches = [torch.stack(matrices) for matrices in by_shape.values()]
+        self._unbatched = torch.cat([places.flatten() for places in self._batches]).argsort()
 
     @torch.no_grad()
     def step(self) -> None:
         assert self._vector.grad is not None
         state = self.state[self._vector]
-        step = int(state.setdefault("step", torch.zeros((), dtype=torch.long)).add_(1))
+        step = int(state.get("step", 0)) + 1
+        state["step"] = torch.tensor(step, device="cpu")  # where reading it needs no wait
 
         def average(name: str, value: Tensor, memory: float) -> Tensor:
             if name not in state:
                 state[name] = torch.zeros_like(value)
             return state[name].lerp_(value, (1 - memory) / (1 - memory**step))
 
-        for index, places in enumerate(self._batches):
-            gradient = self._vector.grad[places]
-            bases: list[Tensor | None] = []
-            for side, rows in ((f"{index}/left", gradient), (f"{index}/right", gradient.mT)):
-                if rows.shape[1] <= _LONGEST_ROTATED_SIDE:
-                    covariance = average(f"{side}/covariance", rows @ rows.mT, _MEMORY)
-                    if step < _STEPS_PER_BASIS or step % _STEPS_PER_BASIS == 0:
-                        state[f"{side}/basis"] = _eigenvectors(covariance)
-                bases.append(state.get(f"{side}/basis"))
+        gradients = [self._vector.grad[places] for places in self._batches]
+        covariances = {
+            f"{side}/basis": average(f"{side}/covariance", rows @ rows.mT, _MEMORY)
+            for index, gradient in enumerate(gradients)
+            for side, rows in ((f"{index}/left", gradient), (f"{index}/right", gradient.mT))
+            if rows.shape[1] <= _LONGEST_ROTATED_SIDE
+        }
+        if covariances and (step < _STEPS_PER_BASIS or step % _STEPS_PER_BASIS == 0):
+            # One wait brings them all to the host. A GPU's own eigensolver would wait for each.
+            for name, covariance in zip(covariances, download(*covariances.values()), strict=True):
+                state[name] = upload(_eigenvectors(covariance), self._vector.device)
+
+        moves = []
+        for index, gradient in enumerate(gradients):
+            bases = [state.get(f"{index}/{side}/basis") for side in ("left", "right")]
             mean = _rotated(average(f"{index}/mean", gradient, _MOMENTUM), bases)
             square = average(f"{index}/square", _rotated(gradient, bases).square(), _MEMORY)
             # The squares lag behind a new basis, so no direction may move by more than the rate.
             direction = mean / torch.maximum(square.sqrt() + 1e-8, mean.abs())
             back = [basis if basis is None else basis.mT for basis in bases]
-            self._vector[places] -= self.param_groups[0]["lr"] * _rotated(direction, back)
+            moves.append(_rotated(direction, back).flatten())
+        self._vector.sub_(self.param_groups[0]["lr"] * torch.cat(moves)[self._unbatched])
 
 
 def _rotated(matrices: Tensor, bases: list[Tensor | None]) -> Tensor:
@@ -69,4 +80,4 @@ def _rotated(matrices: Tensor, bases: list[Tensor | None]) -> Tensor:
 
 def _eigenvectors(covariance: Tensor) -> Tensor:
     """Contiguous, as a checkpoint would return them: the layout shows in a product's last bit."""
-    return torch.linalg.eigh(covariance.cpu().double())[1].to(covariance).contiguous()
+    return torch.linalg.eigh(covariance.double())[1].to(covariance).contiguous()

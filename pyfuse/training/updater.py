@@ -58,8 +58,9 @@ class Updater:
             values += terms.detach()
         self._vector.grad = self._take_gradient()
         self._scaler.unscale_(self._optimiser)
-        norm = self._vector.grad.norm().item()
-        means = dict(zip(self.objective.weights, self._cluster.mean(values).tolist(), strict=True))
+        # One wait for a GPU brings them all, before anything that is not finite can reach the weights.
+        *averages, norm = torch.cat([self._cluster.mean(values), self._vector.grad.norm()[None]]).tolist()
+        means = dict(zip(self.objective.weights, averages, strict=True))
         check_finite(means, "term")
         # With float16, overflow is how the scaler finds its scale: it skips the step and halves, down to 1.
         if not math.isfinite(norm) and self._scaler.get_scale() <= 1:
@@ -67,7 +68,8 @@ class Updater:
         if 0 < self._config.clip < norm:
             self._vector.grad *= self._config.clip / norm
         self._optimiser.param_groups[0]["lr"] = learning_rate
-        self._scaler.step(self._optimiser)
+        if math.isfinite(norm):  # the scaler's own `step` would wait for a GPU to learn this again
+            self._optimiser.step()
         self._scaler.update()
         torch.autograd.graph.increment_version(self._parameters)  # they changed through the vector
         return means, norm
