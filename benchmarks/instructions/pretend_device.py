@@ -93,7 +93,7 @@ def _note(kind: str, count: int = 1) -> None:
 def _calling_line() -> str:
     package = Path(pyfuse.__file__).parent
     for frame, line in traceback.walk_stack(None):
-        if (path := Path(frame.f_code.co_filename)).is_relative_to(package):
+        if (path := Path(frame.f_code.co_filename)).is_relative_to(package) and path.name != "transfer.py":
             return f"{path.relative_to(package)}:{line}"
     return "the caller"
 
@@ -141,6 +141,9 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 
 def _dispatch(op: Any, *args: Any, **kwargs: Any) -> Any:
+    # In inference mode, ops such as `to` arrive whole, and not as the ops that they are made of.
+    if torch.is_inference_mode_enabled() and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+        return result
     if op is aten._to_copy.default and (device := kwargs.get("device")) and device.type != DEVICE.type:
         non_blocking = kwargs.pop("non_blocking", False)
         target = torch.empty_like(args[0].held, **kwargs)
@@ -160,6 +163,9 @@ def _dispatch(op: Any, *args: Any, **kwargs: Any) -> Any:
     def wrap(result: Tensor) -> Tensor:
         if op._schema.is_mutable and id(result) in given:
             return given[id(result)]
+        if op.is_view and torch.is_inference_mode_enabled() and not result.is_inference():
+            with torch.inference_mode(False):  # as the tensor that it views was made
+                return DeviceTensor(result)
         return DeviceTensor(result) if on_device else result
 
     return tree_map_only(Tensor, wrap, results)

@@ -13,8 +13,10 @@ from torch import Tensor, nn
 
 from pyfuse.errors import InputError
 from pyfuse.evaluation.samples import eight_bit
+from pyfuse.inference.levels import Infrared
 from pyfuse.inference.model import ModelSource, resolve_model
 from pyfuse.inference.pair import fuse_decoded
+from pyfuse.inference.sources import naming, overlay
 from pyfuse.io import Pair, read_pair
 from pyfuse.io.pairing import find_results
 from pyfuse.metrics import read_levels
@@ -88,12 +90,10 @@ class _Model(Method):
         ir, vi = self._read(pair.ir, pair.vi)
         # A first run also loads kernels and allocates workspace, so it is made again for its time.
         for _ in range(1 if self.seconds else 2):
-            scratch = ir.copy(), vi.copy()
+            infrared, visible = Infrared(ir.copy()), vi.copy()
             start = time.perf_counter()
-            try:
-                fused = fuse_decoded(*scratch, self._model)
-            except InputError as error:  # the model knows no file names
-                raise InputError(f"{pair.ir}: {error}") from error
+            with naming(str(pair.ir)):
+                fused = fuse_decoded(overlay(infrared, vi.shape, self._model), visible, self._model)
             self.seconds[pair] = time.perf_counter() - start
         return fused
 

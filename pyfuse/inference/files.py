@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,9 +49,10 @@ def fuse_file(
     chosen = FuseOptions(**options)
     OutputGuard([Path(ir), Path(vi or ir)], overwrite=overwrite).claim(Path(output))
     check_format(Path(output), chosen.depth)
-    sources = read_sources(ir, vi, chosen)
+    network = resolve_model(model, device)
+    sources = read_sources(ir, vi, network, chosen)
     metadata = _carried(sources, chosen)
-    write_image(output, fuse_sources(sources, resolve_model(model, device), chosen), metadata)
+    write_image(output, fuse_sources(sources, network, chosen), metadata)
 
 
 def fuse_folder(
@@ -87,7 +89,7 @@ def fuse_folder(
         mark = fingerprint(job, pair.ir, pair.vi) if job else None
         if resume and mark and is_fresh(target, mark, chosen.max_megapixels):
             return None
-        return _Task(target, mark, read_sources(pair.ir, pair.vi, chosen))
+        return _Task(target, mark, read_sources(pair.ir, pair.vi, network, chosen))
 
     pairs = share_of(pairing, rank or Rank())
     reads: dict[int, Future[_Task | None]] = {}
@@ -99,7 +101,7 @@ def fuse_folder(
             task = reads.pop(index).result() if index in reads else prepare(pairs[index])
             if task is None:
                 return None
-            if index + 1 < len(pairs) and task.sources.ir.size < _LARGE:
+            if index + 1 < len(pairs) and prod(task.sources.vi.shape[:2]) < _LARGE:
                 reads[index + 1] = reader.submit(prepare, pairs[index + 1])
             metadata = _carried(task.sources, chosen)
             fused = fuse_sources(task.sources, network, chosen)

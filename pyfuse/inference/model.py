@@ -4,16 +4,21 @@ import os
 import warnings
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from pyfuse.inference.forward import forward
+from pyfuse.inference.forward import checked, forward
 from pyfuse.io import luma, shift_luma
 from pyfuse.models import FusionModel, load_model
 from pyfuse.ops.devices import choose_device
+from pyfuse.transfer import is_cuda
 
 ModelSource = str | os.PathLike[str] | nn.Module
+
+FLOAT16_MODELS = ("bcmfifuse", "two-branch-gan")
+"""The shipped weights that stay within a grey level in float16. Others might overflow, which a sigmoid would hide."""
 
 
 def resolve_model(model: ModelSource, device: torch.device | str = "auto") -> nn.Module:
@@ -30,7 +35,10 @@ def resolve_model(model: ModelSource, device: torch.device | str = "auto") -> nn
 
 @cache
 def _shipped_model(name: str, device: torch.device) -> nn.Module:
-    return load_model(name).to(device)
+    """No caller gets hold of it, so its weights stay the shipped ones."""
+    model: Any = load_model(name).to(device)
+    model.fits_float16 = name in FLOAT16_MODELS and is_cuda(device)
+    return model
 
 
 @torch.no_grad()
@@ -41,12 +49,12 @@ def run_model(model: nn.Module, ir: Tensor, vi: Tensor) -> Tensor:
     """
     colour = vi.shape[1] == 3
     if getattr(model, "channels", 1) == 3:
-        fused = forward(model, ir, vi.expand(-1, 3, -1, -1))
+        fused = checked(forward(model, ir, vi.expand(-1, 3, -1, -1)))
         return (fused if colour else luma_plane(fused)).clamp(0, 1)
     if not colour:
-        return forward(model, ir, vi).clamp(0, 1)
+        return checked(forward(model, ir, vi)).clamp(0, 1)
     visible_luma = luma_plane(vi)
-    change = forward(model, ir, visible_luma).clamp(0, 1).sub_(visible_luma)
+    change = checked(forward(model, ir, visible_luma)).clamp(0, 1).sub_(visible_luma)
     shift_luma(vi.movedim(1, -1), change[:, 0])
     return vi.clamp_(0, 1)
 

@@ -8,14 +8,17 @@ from numpy.typing import DTypeLike
 from torch import Tensor, nn
 
 from pyfuse.errors import InputError
+from pyfuse.inference.arrays import as_tensor
+from pyfuse.inference.forward import precision_for
 from pyfuse.inference.levels import fuse_levels
 from pyfuse.inference.model import ModelSource, resolve_model, run_model
 from pyfuse.inference.options import FuseOptions
-from pyfuse.inference.sources import Sources, read_sources
+from pyfuse.inference.sources import Overlay, Sources, naming, read_sources
 from pyfuse.inference.tensors import as_batches, as_frames, from_frames, fuse_batches
 from pyfuse.io import ImageSource
 from pyfuse.io.colour import brightness, to_unit
 from pyfuse.io.styles import render
+from pyfuse.transfer import download, upload
 
 
 @overload
@@ -45,34 +48,31 @@ def fuse(
         return _fuse_tensors(ir, vi, resolve_model(model, vi.device), chosen)
     if isinstance(ir, Tensor) or isinstance(vi, Tensor):
         raise InputError("ir and vi must both be tensors, or neither")
-    return fuse_sources(read_sources(ir, vi, chosen), resolve_model(model, device), chosen)
+    network = resolve_model(model, device)
+    return fuse_sources(read_sources(ir, vi, network, chosen), network, chosen)
 
 
 def fuse_sources(
     sources: Sources, model: nn.Module, options: FuseOptions, dtype: DTypeLike | None = None
 ) -> np.ndarray:
-    try:
-        return fuse_decoded(sources.ir, sources.vi, model, options.style, dtype or options.dtype, sources.coverage)
-    except InputError as error:  # the model knows no file names
-        raise InputError(f"{sources.name}: {error}") from error
+    with naming(sources.name):
+        return fuse_decoded(sources.overlay, sources.vi, model, options.style, dtype or options.dtype)
 
 
 def fuse_decoded(
-    ir: np.ndarray,
-    vi: np.ndarray,
-    model: nn.Module,
-    style: str = "colour",
-    dtype: DTypeLike = np.uint8,
-    coverage: np.ndarray | None = None,
+    overlay: Overlay, vi: np.ndarray, model: nn.Module, style: str = "colour", dtype: DTypeLike = np.uint8
 ) -> np.ndarray:
-    """Fuse float32 0-1 `ir` (H, W) with `vi` (H, W) or (H, W, 3), of unsigned integers or 0-1 floats, and `render`."""
+    """Fuse the infrared with `vi` (H, W) or (H, W, 3), of unsigned integers or 0-1 floats, and `render`."""
+    ir, coverage = overlay()
     if style == "colour" and vi.dtype == dtype == np.uint8 and getattr(model, "channels", 1) == 1:
-        return fuse_levels(ir, vi, model, coverage)
+        return fuse_levels(ir, coverage, vi, model)
     vi_luma = brightness(vi)
     in_colour = vi.ndim == 3 and getattr(model, "channels", 1) == 3
-    scratch = to_unit(vi).transpose(2, 0, 1) if in_colour else vi_luma[None].copy()
-    fused = run_model(model, torch.from_numpy(ir)[None, None], torch.from_numpy(scratch)[None]).numpy()[0]
-    return render(ir, vi, vi_luma, fused.transpose(1, 2, 0) if in_colour else fused[0], style, dtype, coverage)
+    scratch = upload(as_tensor(to_unit(vi) if in_colour else vi_luma.copy()), ir.device)
+    with precision_for(model, eight_bit=np.dtype(dtype) == np.uint8):
+        maps = [run_model(model, ir, scratch), ir, *(() if coverage is None else (coverage,))]
+    fused, infrared, *covered = (x[0].movedim(0, -1).squeeze(-1).numpy() for x in download(*maps))
+    return render(infrared, vi, vi_luma, fused, style, dtype, *covered)
 
 
 def _fuse_tensors(ir: Tensor, vi: Tensor, model: nn.Module, options: FuseOptions) -> Tensor:
@@ -83,7 +83,7 @@ def _fuse_tensors(ir: Tensor, vi: Tensor, model: nn.Module, options: FuseOptions
         fused = fuse_batches(infrared, visible, model)
     else:
         pairs = zip(as_frames(infrared), as_frames(visible), strict=True)
-        pictures = [fuse_sources(read_sources(*pair, options), model, options, np.float32) for pair in pairs]
+        pictures = [fuse_sources(read_sources(a, b, model, options), model, options, np.float32) for a, b in pairs]
         fused = from_frames(pictures, {"grey": 1, "thermal": 3}.get(options.style, visible.shape[1]), vi.device)
     if not vi.is_floating_point():
         fused.mul_(torch.iinfo(vi.dtype).max).round_()

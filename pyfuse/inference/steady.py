@@ -88,20 +88,24 @@ class SteadyStatistics:
     """
 
     def __init__(self) -> None:
-        self._held: dict[nn.Module, Statistics] = {}
+        self._held: dict[nn.Module, Tensor] = {}
 
     def __call__(self, block: nn.Module, seen: Statistics, restart: Tensor) -> Statistics:
         """With `restart`, a boolean, they are taken as they are."""
+        # As rows of one table, they take a third of the launches.
+        columns = seen.mean.shape[-1]
+        parts = seen.mean.reshape(-1, columns), seen.peak.reshape(-1, columns), seen.partition.reshape(-1, 1)
+        value = torch.cat([part.expand(-1, columns) for part in parts])
         if block not in self._held:
-            self._held[block] = Statistics(*(value.clone() for value in seen))
-        followed = []
-        for held, value in zip(self._held[block], seen, strict=True):
-            # A hot object can multiply a peak, so an average alone would still jump. Zeros must be able to grow.
-            limit = (held.abs().mean(-1, keepdim=True) + 1e-3) * _STATISTICS_STEP
-            step = ((value - held) * _STATISTICS_RATE).clamp(-limit, limit)
-            followed.append(torch.where(restart, value, held + step))
-            held.copy_(followed[-1])
-        return Statistics(*followed)
+            self._held[block] = value.clone()
+        held = self._held[block]
+        # A hot object can multiply a peak, so an average alone would still jump. Zeros must be able to grow.
+        limit = (held.abs().mean(-1, keepdim=True) + 1e-3) * _STATISTICS_STEP
+        step = ((value - held) * _STATISTICS_RATE).clamp(-limit, limit)
+        followed = torch.where(restart, value, held + step)
+        held.copy_(followed)
+        mean, peak, partition = followed.split([len(part) for part in parts])
+        return Statistics(mean.view_as(seen.mean), peak.view_as(seen.peak), partition[:, 0].view_as(seen.partition))
 
 
 def _block_samples(picture: np.ndarray) -> np.ndarray:

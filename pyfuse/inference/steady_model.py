@@ -1,14 +1,14 @@
 """A model that remembers the statistics of earlier frames, and on a GPU replays a graph."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from threading import Condition
 
 import torch
 from torch import Tensor, nn
 
-from pyfuse.inference.forward import footprint_of, forward, pixels_that_fit, run_whole
+from pyfuse.inference.forward import forward
 from pyfuse.inference.replay import Replay
 from pyfuse.inference.steady import SteadyStatistics
 from pyfuse.nn.attention import Statistics
@@ -18,8 +18,8 @@ class SteadyModel:
     def __init__(self, model: nn.Module) -> None:
         self.model, self._statistics = model, SteadyStatistics()
         self._latest: _Turn | None = None
-        self._captured = torch.Size()
-        self._replay: Replay | None = None
+        self._restart: Tensor | None = None
+        self._replay = Replay()
 
     def next_frame(self, at_cut: bool) -> "FrameModel":
         """The model for one frame. On the CPU, successive frames' may run at once, in threads that start in order."""
@@ -27,29 +27,17 @@ class SteadyModel:
         return FrameModel(self.model, partial(self._run, turn, at_cut), turn.end)
 
     def _run(self, turn: "_Turn", at_cut: bool, ir: Tensor, vi: Tensor) -> Tensor:
-        restart = torch.full((), at_cut, device=ir.device)
-        if ir.is_cuda and vi.shape != self._captured:  # a new size is a cut, so warming up on it changes nothing
-            self._replay, self._captured = self._capture(ir, vi, restart), vi.shape
-        if self._replay:
-            return self._replay(ir, vi, restart)
+        # A graph reads the flag where it lay at the capture. The CPU's frames overlap, so each needs its own.
+        if self._restart is None or not (ir.is_cuda and self._restart.is_cuda):
+            restart = self._restart = torch.full((), at_cut, device=ir.device)
+        else:
+            restart = self._restart.fill_(at_cut)
 
         def revise(block: nn.Module, seen: Statistics) -> Statistics:
             with turn.at(block):
                 return self._statistics(block, seen, restart)
 
-        return forward(self.model, ir, vi, revise)
-
-    def _capture(self, *inputs: Tensor) -> Replay | None:
-        """None for frames that need tiles, and for a caller's own module, which a capture may not suit."""
-
-        def run(ir: Tensor, vi: Tensor, restart: Tensor) -> Tensor:
-            return run_whole(self.model, ir, vi, partial(self._statistics, restart=restart))
-
-        footprint = footprint_of(self.model)
-        if footprint and inputs[0].numel() <= pixels_that_fit(footprint, inputs[0]):
-            with suppress(torch.OutOfMemoryError):
-                return Replay(run, *inputs)
-        return None
+        return forward(self.model, ir, vi, revise, self._replay)
 
 
 class FrameModel(nn.Module):
@@ -58,6 +46,7 @@ class FrameModel(nn.Module):
     def __init__(self, model: nn.Module, run: Callable[[Tensor, Tensor], Tensor], close: Callable[[], None]) -> None:
         super().__init__()
         self.model, self.channels = model, getattr(model, "channels", 1)  # callers go by its device and precision
+        self.fits_float16 = getattr(model, "fits_float16", False)
         self.forward, self.close = run, close
         self.training = False
 

@@ -2,21 +2,20 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+import torch
 from torch import nn
 
-from pyfuse.errors import InputError
 from pyfuse.inference.alignment import Alignment
 from pyfuse.inference.alignment.geometry import size_of
-from pyfuse.inference.levels import scaled
+from pyfuse.inference.levels import Infrared, fuse_yuv, scaled, yuv_luma
 from pyfuse.inference.model import ModelSource, resolve_model
 from pyfuse.inference.options import FuseOptions
-from pyfuse.inference.pair import fuse_sources
+from pyfuse.inference.pair import fuse_decoded
 from pyfuse.inference.registration import choose_alignment
-from pyfuse.inference.sources import Sources
+from pyfuse.inference.sources import Overlay, naming, overlay
 from pyfuse.inference.steady import Change, CutDetector, SteadyWindow
 from pyfuse.inference.steady_model import SteadyModel
 from pyfuse.io import ImageSource
@@ -26,6 +25,8 @@ from pyfuse.io.read import Intensities, infrared_samples, load, visible_samples
 from pyfuse.io.styles import render
 from pyfuse.io.thermal import without_telemetry
 from pyfuse.io.video import Yuv
+
+Picture = TypeVar("Picture", np.ndarray, Yuv)
 
 
 def fuse_stream(
@@ -59,13 +60,18 @@ class StreamFuser:
 
     def prepare(self, ir: Decoded, vi: Decoded) -> Callable[[], np.ndarray]:
         """Take in the next frame, and return the rest of its work. That must be run, and may overlap the next's."""
-        options = self._options
-        finish = self._prepare(ir, vi._replace(pixels=visible_samples(vi)), options.style, options.dtype)
-        return lambda: self._with_channels_of(vi, finish())
+        options, pixels = self._options, visible_samples(vi)
+
+        def fuse(laid: Overlay, model: nn.Module) -> np.ndarray:
+            return self._with_channels_of(vi, fuse_decoded(laid, pixels, model, options.style, options.dtype))
+
+        return self._prepare(ir, vi.name, pixels.shape, lambda down, across: pixels[::down, ::across], fuse)
 
     def prepare_luma(self, ir: Decoded, vi: Yuv, name: str) -> Callable[[], Yuv]:
-        finish = self._prepare(ir, Decoded(name, vi.luma()), "grey", np.dtype(np.float32))
-        return lambda: vi.with_luma(finish())
+        def subsample(down: int, across: int) -> np.ndarray:
+            return yuv_luma(vi._replace(y=vi.y[::down, ::across]), torch.device("cpu"))[0, 0].numpy()
+
+        return self._prepare(ir, name, vi.y.shape, subsample, lambda laid, model: fuse_yuv(*laid(), vi, model))
 
     def visible_alone(self, vi: Decoded) -> np.ndarray:
         """For a frame that has no infrared: the visible picture, in the shape and type of the stream's results."""
@@ -79,25 +85,30 @@ class StreamFuser:
         in_colour = self._options.style == "colour" and vi.pixels.shape[2:] >= (3,)
         return np.dstack([picture] * 3) if in_colour and picture.ndim == 2 else picture
 
-    def _prepare(self, ir: Decoded, vi: Decoded, style: str, dtype: np.dtype) -> Callable[[], np.ndarray]:
+    def _prepare(
+        self,
+        ir: Decoded,
+        vi_name: str,
+        vi_shape: tuple[int, ...],
+        subsample: Callable[[int, int], np.ndarray],
+        fuse: Callable[[Overlay, nn.Module], Picture],
+    ) -> Callable[[], Picture]:
+        """`subsample` gives the visible picture at steps down and across."""
         samples = infrared_samples(ir, self._options.false_colour, self._options.max_megapixels)
-        name, (height, width) = f"{ir.name} and {vi.name}", vi.pixels.shape[:2]
+        name, (height, width) = f"{ir.name} and {vi_name}", vi_shape[:2]
         if resized := self._sizes != (sizes := (samples.values.shape, (height, width))):
-            try:
-                self._find_rig(samples, vi.pixels)
-            except InputError as error:
-                raise InputError(f"{name}: {error}") from error
+            with naming(name):
+                self._find_rig(samples, subsample(1, 1))
             self._sizes = sizes
         infrared = self._scaled(samples._replace(values=samples.values[self._scene_rows]))
-        sketch = brightness(vi.pixels[:: 1 + height // 128, :: 1 + width // 128])
-        changes = self._cuts[0](infrared), self._cuts[1](sketch)
-        warped, coverage = self._alignment.warp(infrared, vi.pixels.shape) if self._alignment else (infrared, None)
+        sketch = brightness(subsample(1 + height // 128, 1 + width // 128))
+        changes = self._cuts[0](infrared.unit), self._cuts[1](sketch)
+        laid = overlay(infrared, vi_shape, self._model.model, self._alignment)
         model = self._model.next_frame(at_cut=resized or Change.CUT in changes)
 
-        def finish() -> np.ndarray:
-            with closing(model):
-                sources = Sources(name, warped, vi.pixels, coverage, vi.metadata)
-                return fuse_sources(sources, model, replace(self._options, style=style), dtype)
+        def finish() -> Picture:
+            with closing(model), naming(name):
+                return fuse(laid, model)
 
         return finish
 
@@ -113,7 +124,7 @@ class StreamFuser:
         if self._alignment:
             self._alignment.resized(size_of(scene.shape), size_of(vi.shape))  # refuses another rig's
 
-    def _scaled(self, samples: Intensities) -> np.ndarray:
+    def _scaled(self, samples: Intensities) -> Infrared:
         window = self._options.window
         if window is None and not samples.eight_bit:
             # Once a frame has shown that the stream is raw, floats that happen to lie within 0-1 are raw too.

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from pyfuse.errors import InputError
+from pyfuse.inference.forward import precision_for
 from pyfuse.inference.model import run_model
 from pyfuse.io import is_unit_range, read_infrared, read_visible
 from pyfuse.ops.checks import as_batch
@@ -25,7 +26,9 @@ def as_batches(ir: Tensor, vi: Tensor) -> tuple[Tensor, Tensor]:
 @torch.no_grad()
 def fuse_batches(ir: Tensor, vi: Tensor, model: nn.Module) -> Tensor:
     """A new float32 tensor in 0-1, with the shape and device of `vi`."""
-    return run_model(model, _to_unit(ir, 1, read_infrared), _to_unit(vi, vi.shape[1], read_visible))
+    sources = _to_unit(ir, 1, read_infrared), _to_unit(vi, vi.shape[1], read_visible)
+    with precision_for(model, eight_bit=vi.dtype == torch.uint8):
+        return run_model(model, *sources)
 
 
 def as_frames(batch: Tensor) -> np.ndarray:

@@ -37,18 +37,9 @@ class Yuv(NamedTuple):
     v: np.ndarray
     full_range: bool
 
-    def luma(self) -> np.ndarray:
-        """float32, with black at 0 and white at 1."""
-        black, span = self._levels()
-        luma = np.subtract(self.y, black, dtype=np.float32, order="C")
-        luma /= span
-        return luma.clip(0, 1, out=luma)
-
-    def with_luma(self, luma: np.ndarray) -> "Yuv":
-        black, span = self._levels()
-        return self._replace(y=(luma * span + (black + 0.5)).astype(np.uint8))
-
-    def _levels(self) -> tuple[int, int]:
+    @property
+    def levels(self) -> tuple[int, int]:
+        """Black in `y`, and how far above it white is."""
         return (0, 255) if self.full_range else (16, 219)
 
 

@@ -52,7 +52,11 @@ def evaluate(
 
 
 def _evaluate(
-    pictures: Sequence[Picture], roles: Sequence[str], convention: str, metrics: Iterable[str] | None, device: str | None = None
+    pictures: Sequence[Picture],
+    roles: Sequence[str],
+    convention: str,
+    metrics: Iterable[str] | None,
+    device: str | None = None,
 ) -> Scores:
     names, rules = select(convention, metrics), CONVENTIONS[convention]
     levels = stack_levels(pictures, roles, rules)

@@ -3,11 +3,14 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from pyfuse.evaluation import compare
 from pyfuse.evaluation.samples import Sample
+from pyfuse.inference.demo import night_scene
 from pyfuse.io import Pair, Pairing, find_pairs
+from pyfuse.metrics import CONVENTIONS
 
 
 def copies(folder, count, side=16):
@@ -52,3 +55,41 @@ def test_baselines_agree_with_scores_computed_elsewhere(data):
     means = compare(find_pairs(data / "test" / "tno"), ["mean", "max"], convention="matlab", metrics=metrics).means
     for method in ("mean", "max"):
         assert means[method] == pytest.approx({name: float(peers[method][name]) for name in metrics}, rel=1e-3)
+
+
+@pytest.fixture
+def scenes(tmp_path):
+    """Two pairs, large enough for every metric, and a folder of results."""
+    ir, vi = (picture[::2, ::3] for picture in night_scene()[:2])
+    for name, picture in (("ir", ir), ("vi", vi), ("fused", ir[..., None] // 2 + vi // 2)):
+        (tmp_path / name).mkdir()
+        for shift in (0, 50):
+            Image.fromarray(np.roll(picture, shift, 1)).save(tmp_path / name / f"{shift}.png")
+    return find_pairs(tmp_path / "ir", tmp_path / "vi"), [tmp_path / "fused"]
+
+
+@pytest.mark.parametrize("convention", CONVENTIONS)
+def test_a_gpu_gives_the_cpus_scores(cuda_device, scenes, convention):
+    on_card, on_cpu = (compare(*scenes, convention=convention, device=name) for name in (str(cuda_device), "cpu"))
+    assert np.isfinite(on_cpu.methods[0].values).all()
+    for name, got, want in zip(on_cpu.metrics, on_card.methods[0].values.T, on_cpu.methods[0].values.T, strict=True):
+        assert got == pytest.approx(want, rel=1e-3 if name.startswith("FMI") else 1e-7), name  # rounding decides ties
+
+
+@pytest.mark.parametrize("convention", CONVENTIONS)
+def test_a_gpu_runs_the_kernels_and_is_waited_for_once_a_picture(pretend, scenes, convention):
+    for _ in range(2):  # the first time also uploads filters
+        pretend.take_events()
+        compare(*scenes, convention=convention)
+    counts = pretend.totals(pretend.take_events())
+    assert (counts["blocking uploads"], counts["host waits"]) == (0, 2)
+    assert counts["pyfuse ops"] >= 4
+
+
+def test_the_cpu_scores_what_does_not_fit_on_the_card(cuda_device, scenes, monkeypatch):
+    def full(*arguments):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("pyfuse.metrics.scoring.upload", full)
+    on_card, on_cpu = (compare(*scenes, metrics=["EN"], device=name) for name in (str(cuda_device), "cpu"))
+    assert np.array_equal(on_card.methods[0].values, on_cpu.methods[0].values)

@@ -17,7 +17,6 @@ from pyfuse.inference.alignment.geometry import (
     scaled,
     shift,
 )
-from pyfuse.inference.arrays import as_tensor
 
 _BAND_PIXELS = 2**20
 _KEPT_PIXELS = 3840 * 2160  # up to video sizes, the grid and coverage are kept: 12 bytes a pixel
@@ -27,10 +26,10 @@ _FEATHER_PER_GAP = 4  # a sliver left uncovered costs only a narrow fade
 
 
 class Resampler:
-    """One transform between two sizes, applied band by band."""
+    """One transform between two sizes, applied band by band on one device."""
 
-    def __init__(self, matrix: np.ndarray, ir_size: Size, vi_size: Size) -> None:
-        self.sizes = ir_size, vi_size
+    def __init__(self, matrix: np.ndarray, ir_size: Size, vi_size: Size, device: torch.device) -> None:
+        self.sizes, self.device = (ir_size, vi_size), device
         scale = magnification(matrix, ir_size)
         self._source_size = scaled(ir_size, scale.clip(max=_MOST_ENLARGEMENT))
         self._mode = "bilinear" if scale.min() >= 2 else "bicubic"
@@ -40,21 +39,22 @@ class Resampler:
         self._fades = _fades(matrix, ir_size, vi_size)
         self._kept = list(self._bands()) if vi_size[0] * vi_size[1] <= _KEPT_PIXELS else None
 
-    def __call__(self, ir: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        source = resize(as_tensor(ir), self._source_size)
-        warped, coverage = (np.empty(self.sizes[1][::-1], np.float32) for _ in range(2))
+    def __call__(self, ir: Tensor) -> tuple[Tensor, Tensor]:
+        source = resize(ir, self._source_size)
+        warped, coverage = (ir.new_empty(1, 1, *self.sizes[1][::-1]) for _ in range(2))
         for rows, grid, covered in self._kept or self._bands():
             band = F.grid_sample(source, grid, self._mode, padding_mode="border", align_corners=False)
-            warped[rows], coverage[rows] = band[0, 0].numpy(), covered.numpy()
-        return warped.clip(ir.min(), ir.max(), out=warped), coverage  # cubics overshoot
+            warped[:, :, rows], coverage[:, :, rows] = band, covered
+        return warped.clamp_(*ir.aminmax()), coverage  # cubics overshoot
 
     def _bands(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
         ir_size, (width, height) = self.sizes
         step = max(1, _BAND_PIXELS // width)
         for top in range(0, height, step):
             rows = slice(top, min(top + step, height))
-            x, y = torch.arange(width).float(), torch.arange(rows.start, rows.stop).float()[:, None]
-            coverage = torch.ones(len(y), width)
+            x = torch.arange(width, device=self.device).float()
+            y = torch.arange(rows.start, rows.stop, device=self.device).float()[:, None]
+            coverage = x.new_ones(len(y), width)
             for a, b, c in self._fades:
                 depth = (a * x + (b * y + c)).clamp_(0, 1)
                 coverage *= depth * depth * (3 - 2 * depth)

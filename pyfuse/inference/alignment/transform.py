@@ -6,10 +6,12 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
+from torch import Tensor
 
 from pyfuse.errors import InputError
 from pyfuse.inference.alignment.geometry import Size, corners, homogeneous, resizing, size_of
 from pyfuse.inference.alignment.resampling import Resampler
+from pyfuse.inference.arrays import as_tensor
 from pyfuse.io import atomic_path
 
 FORMAT = 1
@@ -78,9 +80,14 @@ class Alignment:
         """
         if ir.ndim != 2:
             raise InputError(f"ir: expected a shape of (H, W), not {ir.shape}")
-        sizes, resampler = (size_of(ir.shape), size_of(vi_shape)), self._resampler
-        if resampler is None or resampler.sizes != sizes:
-            resampler = self._resampler = Resampler(self.resized(*sizes).matrix, *sizes)
+        warped, coverage = self.warp_tensor(as_tensor(ir), vi_shape)
+        return warped[0, 0].numpy(), coverage[0, 0].numpy()
+
+    def warp_tensor(self, ir: Tensor, vi_shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+        """`warp` for a float32 (1, 1, H, W) tensor. The results have those four axes too, and its device."""
+        sizes, resampler = (size_of(ir.shape[2:]), size_of(vi_shape)), self._resampler
+        if resampler is None or resampler.sizes != sizes or resampler.device != ir.device:
+            resampler = self._resampler = Resampler(self.resized(*sizes).matrix, *sizes, ir.device)
         return resampler(ir)
 
 

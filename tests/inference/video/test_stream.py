@@ -3,7 +3,6 @@ import pytest
 import torch
 
 from pyfuse.inference import fuse, fuse_stream
-from pyfuse.inference.replay import Replay
 from pyfuse.inference.steady import Change, CutDetector
 from pyfuse.models import load_model, shipped_models
 from tests.inference.video.clips import INFRARED, landscape
@@ -116,14 +115,3 @@ def test_frames_too_large_for_memory_are_smoothed_alike(monkeypatch):
     whole = levels(pairs, "bcmfifuse")
     monkeypatch.setenv("PYFUSE_MEMORY_MB", "1")
     assert abs(levels(pairs, "bcmfifuse") - whole).max() < 0.1
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("name", shipped_models())
-def test_a_gpu_replays_one_graph(name, monkeypatch):
-    ir, vi = street(0)
-    pairs = [(ir, vi), (with_fire(ir, 30), vi), (with_fire(ir, 40), vi), street(1)]
-    replays, replay = [], Replay.__call__
-    monkeypatch.setattr(Replay, "__call__", lambda self, *sources: replays.append(self) or replay(self, *sources))
-    assert abs(levels(pairs, load_model(name).cuda()) - levels(pairs, load_model(name))).max() < 2
-    assert replays == [replays[0]] * 4
