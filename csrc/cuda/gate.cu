@@ -64,6 +64,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   float channel[kChunk], by_channel[kChunk] = {};
   job.read_channel_gate(channel, stream);
   const Element<T>* spatial = plane<T>(job.spatial, stream.image());
+  Element<T>* by_positions = plane<T>(grad_spatial, stream.image());
   struct Fetched {
     Chunk<T> x, grad;
     float spatial;
@@ -81,9 +82,8 @@ __global__ void __launch_bounds__(kThreads, 2)
           grad[i] = here.grad[i] * (channel[i] + here.spatial);
         }
         if (grad_x) stream.store(grad_x, pixel, grad);
-        by_position = stream.sum_over_team(by_position);
-        if (grad_spatial && stream.leads(pixel))
-          write(grad_spatial, stream.image() * stream.pixels + pixel.number, by_position);
+        by_position = pixel.team.sum(by_position);
+        if (grad_spatial && pixel.leads()) by_positions[pixel.number] = to_element<T>(by_position);
       });
   stream.write_channel_parts(by_channel, parts);
 }
@@ -121,8 +121,13 @@ void backward(const Gate::In& in, const Gate::Out&, const Gate::Out& grad_out, c
     const Stream<T> stream(in.x, context.card);
     const Blocks blocks = stream.blocks(in.x.batch());
     float* parts = context.workspace(blocks.x * stream.channels);
+    Array grad_spatial = grad_in.spatial;
+    const bool converts = grad_spatial && grad_spatial.type != T::kType;
+    if (converts)
+      grad_spatial.data = context.workspace<Element<T>>(in.x.batch() * stream.pixels), grad_spatial.type = T::kType;
     launch(gate_gradient<T>, blocks, 0, context, Job(in, dense), dense.input(grad_out.y), dense.output(grad_in.x),
-           grad_in.spatial, stream, parts);
+           grad_spatial, stream, parts);
+    if (converts) copy(grad_spatial, grad_in.spatial, context);
     if (!grad_in.channel) return;
     add_parts(parts, in.x.batch(), stream.blocks_per_image, stream.channels,
               DenseSink{grad_in.channel, stream.channels, 1.f}, context);

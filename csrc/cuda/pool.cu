@@ -82,8 +82,8 @@ __global__ void __launch_bounds__(kThreads, 2)
         PYFUSE_UNROLL
         for (int i = 0; i < kChunk; ++i) ties += is_max[i] = float(here.x[i] == here.max);
         // The padding is zero, and so ties with a maximum of zero.
-        ties = stream.sum_over_team(ties) - (here.max == 0 ? float(job.x.channels - stream.channels) : 0.f);
-        const float by_mean = here.grad_mean * stream.one_over_channels, by_max = __fdividef(here.grad_max, ties);
+        ties = pixel.team.sum(ties) - (here.max == 0 ? float(pixel.team.padding()) : 0.f);
+        const float by_mean = here.grad_mean * stream.one_over_channels, by_max = here.grad_max * fast_reciprocal(ties);
         PYFUSE_UNROLL
         for (int i = 0; i < kChunk; ++i) {
           const ChannelGradient& channel = channels[i];

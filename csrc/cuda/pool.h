@@ -20,8 +20,8 @@ struct SumMaxAndTies {
 
   PYFUSE_DEVICE static SumMaxAndTies of(float value) { return {value, value, 1}; }
   PYFUSE_DEVICE SumMaxAndTies operator+(const SumMaxAndTies& other) const {
-    const float kept = max >= other.max ? ties : 0.f;
-    return {sum + other.sum, fmaxf(max, other.max), max > other.max ? kept : kept + other.ties};
+    return {sum + other.sum, fmaxf(max, other.max),
+            fmaf(float(max >= other.max), ties, float(other.max >= max) * other.ties)};
   }
 };
 
@@ -52,10 +52,10 @@ class Pooler {
     for (int i = 0; i < kChunk; ++i) {
       if (pixel.real) by_channel_[i] = by_channel_[i] + Statistics::of(chunk[i]);
       here.sum += chunk[i];
-      if (stream_.channel(i) < stream_.channels) here.max = fmaxf(here.max, chunk[i]);
+      if (pixel.team.channel<T>(i) < pixel.team.channels) here.max = fmaxf(here.max, chunk[i]);
     }
-    here = stream_.sum_over_team(here);
-    if (!stream_.leads(pixel)) return;
+    here = pixel.team.sum(here);
+    if (!pixel.leads()) return;
     means_[pixel.number] = to_element<T>(here.sum * stream_.one_over_channels);
     maxima_[pixel.number] = to_element<T>(here.max_or_nan());
   }

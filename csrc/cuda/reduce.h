@@ -17,15 +17,36 @@ PYFUSE_DEVICE Value sum_over_lanes(Value value, int first = 1, int last = kWarpS
   return value;
 }
 
+// Sums each of a thread's values over its warp, in about N shuffles where one sum at a time takes 5 N: at each step a
+// lane keeps half of its sums, and hands the others to its partner. Lane i calls `sink(k, total)` for k = i, i + 32,
+// and so on; a total past the last value is zero.
+template <int Mask = 1, int N, class Sink>
+PYFUSE_DEVICE void sum_each_over_lanes(const float (&values)[N], Sink sink) {
+  if constexpr (Mask == kWarpSize) {
+    PYFUSE_UNROLL
+    for (int i = 0; i < N; ++i) sink(i * kWarpSize + lane_number(), values[i]);
+  } else {
+    float kept[ceil_div(N, 2)];
+    const bool odd = lane_number() & Mask;
+    PYFUSE_UNROLL
+    for (int i = 0; i < N; i += 2) {
+      const float first = values[i], second = i + 1 < N ? values[least(i + 1, N - 1)] : 0.f;
+      kept[i / 2] = (odd ? second : first) + from_lane(odd ? first : second, Mask);
+    }
+    sum_each_over_lanes<2 * Mask>(kept, sink);
+  }
+}
+
 constexpr int kBlockSumBytes = kWarps * sizeof(float);
 
-// Every thread gets the total. `spare` holds kWarps floats that no thread is still using.
-PYFUSE_DEVICE float sum_over_block(float value, float* spare) {
+// Every thread gets the total. `spare` holds kWarps values that no thread is still using.
+template <class Value>
+PYFUSE_DEVICE Value sum_over_block(Value value, Value* spare) {
   value = sum_over_lanes(value);
   if (lane_number() == 0) spare[warp_number()] = value;
   __syncthreads();
-  float total = 0;
-  for (int warp = 0; warp < kWarps; ++warp) total += spare[warp];
+  Value total = spare[0];
+  for (int warp = 1; warp < kWarps; ++warp) total = total + spare[warp];
   __syncthreads();
   return total;
 }
@@ -94,21 +115,21 @@ __global__ void __launch_bounds__(kThreads)
   values += Index{group} * shape.parts * shape.count;
   Value total;
   if (std::is_same_v<Value, float> && shape.in_fours) {
-    constexpr int kColumns = kWarpSize / 4, kRows = kThreads / kColumns;
-    const int column = first / 4 + thread % kColumns, columns = shape.count / 4;
+    const int column = first / 4 + (thread & (width / 4 - 1)), columns = shape.count / 4;
     reinterpret_cast<FourSums*>(table)[thread] =
-        strided_sum(reinterpret_cast<const FourSums*>(values) + column, columns, thread / kColumns, kRows,
-                    column < columns ? shape.parts : 0);
+        strided_sum(reinterpret_cast<const FourSums*>(values) + column, columns, 4 * thread >> shape.log_width,
+                    4 * kThreads >> shape.log_width, column < columns ? shape.parts : 0);
     __syncthreads();
     if (warp_number() > 0) return;
-    total = sum_of_column<kRows>(table);
+    total = sum_of_column<4 * kWarps>(table);
   } else {
     table[thread] = strided_sum(values + element, shape.count, thread >> shape.log_width, kThreads >> shape.log_width,
                                 element < shape.count ? shape.parts : 0);
     __syncthreads();
     if (warp_number() > 0) return;
-    total = sum_over_lanes(sum_of_column<kWarps>(table), width);
+    total = sum_of_column<kWarps>(table);
   }
+  total = sum_over_lanes(total, width);
   if (thread < width && element < shape.count) sink(group, element, total);
 }
 
@@ -116,8 +137,13 @@ __global__ void __launch_bounds__(kThreads)
 // Floats are read 16 bytes at a time where `count` is a multiple of 4.
 template <class Value, class Sink>
 void add_parts(const Value* values, Index groups, Index parts, int count, const Sink& sink, const Context& context) {
+  constexpr int kLongSum = 40;  // values for each thread
   PartsShape shape{int(parts), count, 0, 0, false};
   while (1 << shape.log_width < std::min(count, kWarpSize)) ++shape.log_width;
+  // Many parts of few elements are spread over more blocks, down to rows of one sector of floats.
+  while (shape.log_width > 3 && parts << shape.log_width > kLongSum * kThreads &&
+         groups * count >> shape.log_width < context.card.multiprocessors)
+    --shape.log_width;
   shape.blocks_per_group = ceil_div(count, 1 << shape.log_width);
   shape.in_fours = std::is_same_v<Value, float> && count >= kWarpSize && count % 4 == 0 && uintptr_t(values) % 16 == 0;
   launch(add_parts_kernel<Value, Sink>, {groups * shape.blocks_per_group},

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cuda/dense.h"
+#include "cuda/fast_math.h"
 #include "cuda/reduce.h"
 
 namespace pyfuse::cuda {
@@ -30,10 +31,20 @@ PYFUSE_DEVICE Element<T> to_element(float value) {
   }
 }
 
+// The same pointer, which the compiler must now keep in registers. It would otherwise work it out again from its
+// 64-bit terms at every access.
+template <class Value>
+PYFUSE_DEVICE Value* kept_in_registers(Value* global) {
+  asm("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+  return global;
+}
+
 // Plane `number` of a contiguous (N, C, H, W) array, counted through the channels of each image in turn.
 template <class T>
 PYFUSE_DEVICE Element<T>* plane(const Array& planes, Index number) {
-  return static_cast<Element<T>*>(planes.data) + number * planes.pixels();
+  return kept_in_registers(static_cast<Element<T>*>(planes.data) +
+                           uint64_t{unsigned(number)} * unsigned(planes.pixels()));
 }
 
 // A thread's kChunk channels of one pixel, as they lie in memory.
@@ -72,19 +83,75 @@ struct Strips {
     blocks_per_image = int(ceil_div(pixels, pixels_per_block));
   }
 
-  static constexpr int kBlocksPerMultiprocessor = 4;
+  // For `for_each_position`.
+  Strips(const Array& planes, const Card& card)
+      : Strips(planes.batch(), planes.pixels(), kPlaneBatch * kThreads, card) {}
+
+  static constexpr int kBlocksPerMultiprocessor = 4, kPlaneBatch = 4;
 
   Blocks blocks(Index images) const { return {images * blocks_per_image}; }
 
   PYFUSE_DEVICE Index image() const { return blockIdx.x / unsigned(blocks_per_image); }
   PYFUSE_DEVICE int first() const { return int(blockIdx.x % unsigned(blocks_per_image)) * pixels_per_block; }
   PYFUSE_DEVICE int end() const { return first() + least(pixels_per_block, pixels - first()); }
+
+  // Calls `use(pixel, fetch(pixel))` for each pixel of the block's strip, on one thread. `fetch` does the loads, and
+  // runs for kPlaneBatch pixels before their `use`, which keeps those loads in flight together.
+  template <class Fetch, class Use>
+  PYFUSE_DEVICE void for_each_position(Fetch fetch, Use use) const {
+    const int last = end();
+    int pixel = first() + thread_number();
+    PYFUSE_KEEP_LOOP
+    for (; pixel < last - (kPlaneBatch - 1) * kThreads; pixel += kPlaneBatch * kThreads) {
+      decltype(fetch(0)) fetched[kPlaneBatch];
+      PYFUSE_UNROLL
+      for (int i = 0; i < kPlaneBatch; ++i) fetched[i] = fetch(pixel + i * kThreads);
+      PYFUSE_UNROLL
+      for (int i = 0; i < kPlaneBatch; ++i) use(pixel + i * kThreads, fetched[i]);
+    }
+    PYFUSE_KEEP_LOOP
+    for (; pixel < last; pixel += kThreads) use(pixel, fetch(pixel));
+  }
 };
 
-// A pixel's number within its image. Teams past the end of a strip repeat its last pixel, and are not `real`.
+// The lanes that share a pixel, whose number is a power of two. Spare lanes repeat the last chunk, and neither store
+// nor count in sums.
+struct Team {
+  int channels, chunks, log_size = 0;
+
+  PYFUSE_SHARED constexpr explicit Team(int channels) : channels(channels), chunks(ceil_div(channels, kChunk)) {
+    while (1 << log_size < chunks) ++log_size;
+  }
+
+  PYFUSE_SHARED int padding() const { return chunks * kChunk - channels; }
+  PYFUSE_SHARED int size() const { return 1 << log_size; }
+  PYFUSE_SHARED int per_block() const { return kThreads >> log_size; }
+  PYFUSE_DEVICE int number() const { return thread_number() >> log_size; }
+  PYFUSE_DEVICE int member() const { return thread_number() & (size() - 1); }
+  PYFUSE_DEVICE bool is_spare() const { return member() >= chunks; }
+
+  // Which channel value `i` of this thread's chunk is. In float32 a chunk is two packets, one from each half of the
+  // pixel, so that each of a team's two loads covers whole sectors.
+  template <class T>
+  PYFUSE_DEVICE int channel(int i) const {
+    const int chunk = least(member(), chunks - 1);
+    return T::kBytes == 4 ? (chunk + i / 4 * chunks) * 4 + i % 4 : chunk * kChunk + i;
+  }
+
+  // Every member gets the total.
+  template <class Value>
+  PYFUSE_DEVICE Value sum(Value value) const {
+    return sum_over_lanes(is_spare() ? Value{} : value, 1, size());
+  }
+};
+
 struct Pixel {
-  int number;
-  bool real;
+  int number;  // within its image
+  bool real;   // teams past the end of a strip repeat its last pixel
+  Team team;
+
+  // Whether this thread is the one that writes what its team shares.
+  PYFUSE_DEVICE bool leads() const { return real && team.member() == 0; }
 };
 
 template <class T>
@@ -94,20 +161,12 @@ class Stream : public Strips {
   float one_over_channels;
 
   Stream(const Array& map, const Card& card)
-      : Strips(map.batch(), map.pixels(), in_flight(sizeof(Chunk<T>)) * kThreads >> log_team_for(map), card),
+      : Strips(map.batch(), map.pixels(), in_flight(sizeof(Chunk<T>)) * team_for(map).per_block(), card),
         channels(map.channels()),
         one_over_channels(1.f / float(channels)),
-        chunks_(ceil_div(channels, kChunk)),
-        log_team_(log_team_for(map)) {}
+        team_(team_for(map)) {}
 
-  // Which channel a chunk's value `i` is. In float32 a chunk is two packets, one from each half of the pixel, so that
-  // each of a team's two loads covers whole sectors.
-  PYFUSE_DEVICE int channel(int i) const {
-    return T::kBytes == 4 ? (member() + i / 4 * chunks_) * 4 + i % 4 : member() * kChunk + i;
-  }
-
-  // Whether this thread is the one of its team that writes what the team shares.
-  PYFUSE_DEVICE bool leads(Pixel pixel) const { return pixel.real && place() == 0; }
+  PYFUSE_DEVICE int channel(int i) const { return team_.channel<T>(i); }
 
   PYFUSE_DEVICE Chunk<T> load(const Map& map, Pixel pixel) const { return load(map, image(), pixel); }
   PYFUSE_DEVICE Chunk<T> load(const Map& map, Index image, Pixel pixel) const {
@@ -128,7 +187,8 @@ class Stream : public Strips {
     PYFUSE_UNROLL
     for (int p = 0; p < kPackets; ++p) {
       const uint32_t* word = chunk.word + 4 * p;
-      if (pixel.real && !is_spare()) *packet_at(map, image(), pixel, p) = {word[0], word[1], word[2], word[3]};
+      Packet<4>* to = packet_at(map, image(), pixel, p);
+      if (pixel.real && !pixel.team.is_spare()) *to = {word[0], word[1], word[2], word[3]};
     }
   }
 
@@ -136,30 +196,30 @@ class Stream : public Strips {
   // `fetch` does the loads. It runs for several pixels before their `use`, which keeps those loads in flight together.
   template <class Fetch, class Use>
   PYFUSE_DEVICE void for_each_pixel(Fetch fetch, Use use) const {
-    using Fetched = decltype(fetch(Pixel{}));
+    using Fetched = std::invoke_result_t<Fetch, Pixel>;
     constexpr int kBatch = in_flight(sizeof(Fetched));
-    const int own = thread_number() >> log_team_, step = kThreads >> log_team_, last = end();
+    const int last = end();
     int start = first();
+    const auto run_batches = [&](const Team team) {
+      const int step = team.per_block();
+      PYFUSE_KEEP_LOOP
+      for (; start <= last - kBatch * step; start += kBatch * step) {
+        const auto pixel = [&](int i) { return Pixel{start + team.number() + i * step, true, team}; };
+        Fetched fetched[kBatch];
+        PYFUSE_UNROLL
+        for (int i = 0; i < kBatch; ++i) fetched[i] = fetch(pixel(i));
+        PYFUSE_UNROLL
+        for (int i = 0; i < kBatch; ++i) use(pixel(i), fetched[i]);
+      }
+    };
+    // The models' usual width gets its own copy of the loop, in which strides and shuffles are constants.
+    constexpr Team kUsual(16);
+    channels == kUsual.channels ? run_batches(kUsual) : run_batches(team_);
     PYFUSE_KEEP_LOOP
-    for (; start <= last - kBatch * step; start += kBatch * step) {
-      Fetched fetched[kBatch];
-      PYFUSE_UNROLL
-      for (int i = 0; i < kBatch; ++i) fetched[i] = fetch(Pixel{start + own + i * step, true});
-      PYFUSE_UNROLL
-      for (int i = 0; i < kBatch; ++i) use(Pixel{start + own + i * step, true}, fetched[i]);
-    }
-    PYFUSE_KEEP_LOOP
-    for (; start < last; start += step) {
-      const Pixel pixel{least(start + own, last - 1), start + own < last};
+    for (; start < last; start += team_.per_block()) {
+      const Pixel pixel{least(start + team_.number(), last - 1), start + team_.number() < last, team_};
       use(pixel, fetch(pixel));
     }
-  }
-
-  // The sum over a pixel's chunks, on all the lanes of its team.
-  template <class Value>
-  PYFUSE_DEVICE Value sum_over_team(Value value) const {
-    if (log_team_ == 1) return value + from_lane(value, 1);  // 16 channels, the usual width, need no loop
-    return sum_over_lanes(is_spare() ? Value{} : value, 1, team());
   }
 
   // Fills `own` with `compute(c)` for this thread's channels, and with Value{} for padding. Each is computed once a
@@ -169,7 +229,7 @@ class Stream : public Strips {
     __shared__ __align__(16) char memory[kThreads * sizeof(Value)];
     Value* all = reinterpret_cast<Value*>(memory);
     const int c = thread_number();
-    if (c < chunks_ * kChunk) all[c] = c < channels ? compute(c) : Value{};
+    if (c < team_.chunks * kChunk) all[c] = c < channels ? compute(c) : Value{};
     __syncthreads();
     PYFUSE_UNROLL
     for (int i = 0; i < kChunk; ++i) own[i] = all[channel(i)];
@@ -184,9 +244,9 @@ class Stream : public Strips {
     PYFUSE_UNROLL
     for (int i = 0; i < kChunk; ++i) all[i * kThreads + thread_number()] = own[i];
     __syncthreads();
-    const Value total = sum_over_lanes(sum_of_column<kWarps>(all + warp_number() * kThreads), team());
+    const Value total = sum_over_lanes(sum_of_column<kWarps>(all + warp_number() * kThreads), team_.size());
     const int c = channel(warp_number());
-    if (lane_number() < chunks_ && c < channels) parts[Index{blockIdx.x} * channels + c] = total;
+    if (lane_number() < team_.chunks && c < channels) parts[Index{blockIdx.x} * channels + c] = total;
     __syncthreads();
   }
 
@@ -196,25 +256,18 @@ class Stream : public Strips {
   // How many pixels a thread fetches at once, so that about 64 bytes are in flight.
   PYFUSE_SHARED static constexpr int in_flight(size_t bytes) { return bytes < 32 ? 4 : bytes < 64 ? 2 : 1; }
 
-  static int log_team_for(const Array& map) {
-    int log = 0;
-    while (kChunk << log < map.channels()) ++log;
-    if (1 << log > kWarpSize) throw std::runtime_error("CUDA: this kernel takes at most 256 channels");
-    return log;
+  static Team team_for(const Array& map) {
+    if (map.channels() > kWarpSize * kChunk) throw std::runtime_error("CUDA: this kernel takes at most 256 channels");
+    return Team(map.channels());
   }
 
-  // A team is a power of two. Its spare lanes repeat the last chunk, and neither store nor count in sums.
-  PYFUSE_DEVICE int team() const { return 1 << log_team_; }
-  PYFUSE_DEVICE int place() const { return thread_number() & (team() - 1); }
-  PYFUSE_DEVICE bool is_spare() const { return place() >= chunks_; }
-  PYFUSE_DEVICE int member() const { return least(place(), chunks_ - 1); }
-
-  PYFUSE_DEVICE Packet<4>* packet_at(const Map& map, Index image, Pixel pixel, int packet) const {
-    char* own = map.image(image) + channel(4 * packet) * T::kBytes;
-    return reinterpret_cast<Packet<4>*>(own + Index{pixel.number} * (chunks_ * kChunk * T::kBytes));
+  PYFUSE_DEVICE static Packet<4>* packet_at(const Map& map, Index image, Pixel pixel, int packet) {
+    char* own = kept_in_registers(map.image(image) + pixel.team.channel<T>(0) * T::kBytes);
+    const int half = pixel.team.chunks * kChunk * T::kBytes / 2;
+    return reinterpret_cast<Packet<4>*>(own + Index{pixel.number} * (2 * half) + packet * half);
   }
 
-  int chunks_, log_team_;
+  Team team_;
 };
 
 }  // namespace pyfuse::cuda

@@ -32,13 +32,13 @@ struct Difference {
   float values[kChunk], squared_length = 0;
 
   template <class T>
-  PYFUSE_DEVICE Difference(const Chunk<T>& anchor, const Positive<T>& other, const Stream<T>& stream) {
+  PYFUSE_DEVICE Difference(const Chunk<T>& anchor, const Positive<T>& other, const Team& team) {
     PYFUSE_UNROLL
     for (int i = 0; i < kChunk; ++i) {
       values[i] = anchor[i] - 0.5f * (other.ir[i] + other.vi[i]);
       squared_length += values[i] * values[i];
     }
-    squared_length = stream.sum_over_team(squared_length);
+    squared_length = team.sum(squared_length);
   }
 
   PYFUSE_DEVICE float length() const { return sqrtf(squared_length); }
@@ -64,9 +64,9 @@ __global__ void __launch_bounds__(kThreads, 2)
                        Positive<T>::load(in, in.before(image), pixel, stream)};
       },
       [&](Pixel pixel, const Fetched& here) {
-        const Difference near(here.anchor, here.own, stream), far(here.anchor, here.previous, stream);
+        const Difference near(here.anchor, here.own, pixel.team), far(here.anchor, here.previous, pixel.team);
         const float gap = near.length() - far.length();
-        if (stream.leads(pixel)) sum += gap;
+        if (pixel.leads()) sum += gap;
       });
   sum = sum_over_block(sum, reinterpret_cast<float*>(shared_memory()));
   if (thread_number() == 0) parts[blockIdx.x] = sum;
@@ -90,8 +90,8 @@ __global__ void __launch_bounds__(kThreads, 2)
                        Positive<T>::load(in, in.before(image), pixel, stream)};
       },
       [&](Pixel pixel, const Fetched& here) {
-        const Difference near(here.anchor, here.own, stream), far(here.anchor, here.previous, stream),
-            next_far(here.next_anchor, here.own, stream);
+        const Difference near(here.anchor, here.own, pixel.team), far(here.anchor, here.previous, pixel.team),
+            next_far(here.next_anchor, here.own, pixel.team);
         const float by_near = near.scale_for(grad), by_far = far.scale_for(grad),
                     by_next = next_far.scale_for(next_grad);
         float for_anchor[kChunk], for_modality[kChunk];
