@@ -4,7 +4,10 @@ import argparse
 import json
 from typing import Any
 
+from . import record
 from .counts import measure
+from .emulation import runtime
+from .goals import GOALS, judge
 from .interpreter import Fault
 from .table import print_table
 from .toolchain import Unavailable
@@ -27,6 +30,14 @@ _KERNEL_COLUMNS = {
     "shared_bytes": ("smem bytes", "d"),
     "resident_blocks": ("blocks/SM", "d"),
 }
+_GOAL_COLUMNS = {
+    "instructions_per_pixel": "instr/px",
+    "uncalibrated_model_us": "model us*",
+    "wavefronts_per_pixel": "smem wf/px",
+    "launches_and_torch_ops": "launches + torch ops",
+    "stack_bytes": "spilled bytes",
+    "resident_blocks_sm_86": "blocks/SM on sm_86",
+}
 
 
 def _print(results: dict[str, dict[str, Any]], by_kernel: bool) -> None:
@@ -42,7 +53,21 @@ def _print(results: dict[str, dict[str, Any]], by_kernel: bool) -> None:
     for name, result in results.items():
         rows += [row(name, result), *(row(f"  {one['name']}", one) for one in result["kernels"] if by_kernel)]
     print_table(rows)
+    print("\nGoals, which are floors for blocks and otherwise ceilings:\n")
+    _print_goals(results)
     print("\n* An uncalibrated model of pyfuse's kernels alone on an H100. It is not a measurement.")
+
+
+def _print_goals(results: dict[str, dict[str, Any]]) -> None:
+    def cell(verdict: dict[str, Any] | None) -> str:
+        if verdict is None:
+            return ""
+        return (
+            f"{verdict['limit']:g} met" if verdict["met"] else f"{verdict['limit']:g} MISSED ({verdict['value']:.5g})"
+        )
+
+    rows = [[name, *(cell(result["goals"].get(key)) for key in _GOAL_COLUMNS)] for name, result in results.items()]
+    print_table([["workload", *_GOAL_COLUMNS.values()], *rows])
 
 
 def main() -> None:
@@ -50,7 +75,12 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", help=f"all by default: {', '.join(WORKLOADS)}")
     parser.add_argument("--by-kernel", action="store_true", help="add a row for each kernel")
     parser.add_argument("--json", action="store_true", help="print JSON, which has each kernel and opcode too")
-    parser.add_argument("--whole-grid", action="store_true", help="run every block, which takes up to 16 times as long")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument(
+        "--check", action="store_true", help="fail if a count is above benchmarks/results/instructions.json"
+    )
+    mode.add_argument("--record", action="store_true", help="write the counts to that file")
+    mode.add_argument("--whole-grid", action="store_true", help="run every block, which takes up to 16 times as long")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"no workload {', '.join(sorted(unknown))}; choose from {', '.join(WORKLOADS)}")
@@ -58,10 +88,17 @@ def main() -> None:
         results = {name: measure(WORKLOADS[name], options.whole_grid) for name in options.workloads or WORKLOADS}
     except (Fault, Unavailable) as fault:
         parser.exit(1, f"{fault}\n")
+    for name, figures in results.items():
+        figures["goals"] = judge(GOALS[name], figures)
     if options.json:
         print(json.dumps(results, indent=1))
     else:
         _print(results, options.by_kernel)
+    nvcc = next(iter(runtime().kernels.values())).nvcc_version
+    if options.record:
+        record.write(results, nvcc)
+    if options.check and (rises := record.rises(results, nvcc)):
+        parser.exit(1, "\n".join([*rises, "If the rise is worth its cost, run this with --record, and commit.\n"]))
 
 
 if __name__ == "__main__":

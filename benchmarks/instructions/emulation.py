@@ -94,8 +94,8 @@ def emulating(
 
 
 @contextmanager
-def sampling(on_launch: Callable[[Launch], object]) -> Iterator[None]:
-    """Emulates an H100 on which `on_launch` may run only some blocks.
+def sampling(on_launch: Callable[[Launch], object], card: Card = H100) -> Iterator[None]:
+    """Emulates a card on which `on_launch` may run only some blocks.
 
     What the others would write is filled with ordinary numbers, since odd ones take slow paths in later kernels.
     """
@@ -105,7 +105,7 @@ def sampling(on_launch: Callable[[Launch], object]) -> Iterator[None]:
         return tensor.fill_(0.5 if tensor.is_floating_point() else 5)
 
     with (
-        emulating(H100, on_launch, _ORDINARY_BYTE),
+        emulating(card, on_launch, _ORDINARY_BYTE),
         mock.patch.object(memory, "allocate", allocate),
         mock.patch.object(first_use, "trouble", return_value=""),
         use_backend("native"),

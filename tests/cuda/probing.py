@@ -42,7 +42,8 @@ class Probe:
     def __call__(self, name, given, rows=1, dtype=torch.int32, threads=32, more_parameters=b""):
         kernel, tensors = self.kernels[name], (given.contiguous(), torch.zeros(rows, 32, dtype=torch.int32))
         parameters = b"".join(x.data_ptr().to_bytes(8, "little") for x in tensors) + more_parameters
-        allocations = [(x.data_ptr(), x.data_ptr() + x.nbytes) for x in tensors]
+        # Ops also pass empty tensors, whose null pointers must not open any memory.
+        allocations = [(x.data_ptr(), x.data_ptr() + x.nbytes) for x in (torch.empty(0), *tensors)]
         self.counts = execute(Launch(kernel, (1, 1), threads, kernel.static_shared_bytes, parameters, allocations))
         return tensors[1].view(dtype)
 
