@@ -3,20 +3,21 @@
 import pytest
 import torch
 
-FIXTURES = {"cuda_device", "pretend"}
-
 
 def pytest_addoption(parser):
     parser.addoption("--pretend-gpu", action="store_true", help="run only the tests that need a GPU, on a pretend one")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """The pretend device stays for the life of its process, so its tests and the others never share one."""
     pretending = config.getoption("--pretend-gpu")
+    for item in items:
+        if "cuda_device" in item.fixturenames:
+            item.add_marker(pytest.mark.gpu)
 
     def belongs(item):
-        fixtures = getattr(item, "fixturenames", ())
-        return not FIXTURES.isdisjoint(fixtures) if pretending else "pretend" not in fixtures
+        return pretending if "pretend" in item.fixturenames else not pretending or item.get_closest_marker("gpu")
 
     config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
     items[:] = filter(belongs, items)

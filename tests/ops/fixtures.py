@@ -10,12 +10,7 @@ from pyfuse.ops import first_use, memory
 from pyfuse.ops.extension import instruction_sets, use_instruction_set
 from tests.ops.targets import emulated, single, tf32, without_first_use_check
 
-GPUS = [
-    "emulated",
-    "emulated_single",
-    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
-]
-_PLACES = {"emulated": emulated, "emulated_single": lambda: emulated(single()), "cuda": contextlib.nullcontext}
+GPUS = ["emulated", "emulated_single", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 @pytest.fixture
@@ -33,24 +28,30 @@ def nothing_checked_yet(monkeypatch):
     monkeypatch.setattr(first_use, "_announced", set())
 
 
-def running_on(name):
-    place = _PLACES.get(name, lambda: use_instruction_set(name))
-    with use_backend("native"), tf32(False), without_first_use_check(), place():
-        yield torch.device("cuda", 0) if name == "cuda" else torch.device("cpu")
+def running_on(request):
+    name, device = request.param, torch.device("cpu")
+    if name.startswith("emulated"):
+        place = emulated(single()) if name.endswith("single") else emulated()
+    elif name.startswith("cuda"):
+        place, device = contextlib.nullcontext(), request.getfixturevalue("cuda_device")
+    else:
+        place = use_instruction_set(name)
+    with use_backend("native"), tf32(False), without_first_use_check(), place:
+        yield device
 
 
 @pytest.fixture(params=[*instruction_sets(), *GPUS])
 def target(request, poisoned_outputs):
     """Each set of kernels, as the device that their tensors belong on."""
-    yield from running_on(request.param)
+    yield from running_on(request)
 
 
 @pytest.fixture(params=[instruction_sets()[-1], *GPUS])
 def processor(request, poisoned_outputs):
     """The same with one instruction set only."""
-    yield from running_on(request.param)
+    yield from running_on(request)
 
 
 @pytest.fixture(params=GPUS)
 def gpu(request, poisoned_outputs):
-    yield from running_on(request.param)
+    yield from running_on(request)

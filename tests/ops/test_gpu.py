@@ -26,8 +26,6 @@ FEATURE_OPS = [
 # Each allows a few roundings to its 11 or 8 bits, against the largest value.
 FORMATS = {"tf32": (torch.float32, 2e-3), "float16": (torch.float16, 3e-3), "bfloat16": (torch.bfloat16, 2e-2)}
 
-real_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-
 
 def stored_between_convolutions(dtype):
     """HPDCB rounds its 1x3 results to `dtype`. Unless the reference does too, a few later ReLUs flip."""
@@ -127,9 +125,8 @@ def test_emulated_kernels_pass_every_first_use_check(allow_tf32):
     assert finding.healthy, finding.text
 
 
-@real_gpu
-def test_cuda_kernels_pass_every_first_use_check():
-    finding = cuda_kernels(torch.device("cuda", 0), "GPU")
+def test_cuda_kernels_pass_every_first_use_check(cuda_device):
+    finding = cuda_kernels(cuda_device, "GPU")
     assert finding.healthy, finding.text
 
 
@@ -193,11 +190,10 @@ def test_missing_kernels_are_announced_with_the_fix():
             losses.ssim(x, x)
 
 
-@real_gpu
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_cuda_graphs_replay_on_a_side_stream_without_waiting(name):
+def test_cuda_graphs_replay_on_a_side_stream_without_waiting(name, cuda_device):
     """A capture fails on any launch outside torch's current stream, and on any wait for the GPU."""
-    case, device = EXAMPLES[name], torch.device("cuda", torch.cuda.device_count() - 1)
+    case, device = EXAMPLES[name], cuda_device
     with torch.cuda.device(device), use_backend("native"):
         inputs, graph, stream = case.inputs((2, 16, 35, 37), device), torch.cuda.CUDAGraph(), torch.cuda.Stream()
 
@@ -214,10 +210,10 @@ def test_cuda_graphs_replay_on_a_side_stream_without_waiting(name):
         assert all(map(torch.equal, captured, run()))
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_cuda_kernels_follow_their_tensors_device():
+def test_cuda_kernels_follow_their_tensors_device(cuda_device):
+    """`cuda_device` is the last card, so this tells most on a machine with several."""
     with use_backend("native"), tf32(False), torch.cuda.device(0):
-        check("hpdcb", (1, 16, 9, 9), torch.device("cuda", 1))
+        check("hpdcb", (1, 16, 9, 9), cuda_device)
         assert torch.cuda.current_device() == 0
 
 
