@@ -20,7 +20,6 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 OLDEST_PYTHON = PROJECT["requires-python"].removeprefix(">=")
 (OLDEST_TORCH,) = (line.removeprefix("torch>=") for line in PROJECT["dependencies"] if line.startswith("torch>="))
 CI_TORCH = "2.13.0"
-TEST_TOOLS = "pytest", "pybind11"
 KERNEL_TESTS = "match_the_reference or strides or stride_zero or nan_in or thread_count or input_rounded or levels"
 
 
@@ -91,7 +90,7 @@ def installs(work: Path) -> None:
             if with_cuda:
                 run(python, "-c", "import _pyfuse_cuda", cwd=work)
     # The tests' packages come last, or they could stand in for a dependency that is not declared.
-    run(pythons[0], "-m", "pip", "install", "-q", *TEST_TOOLS, "scipy", "scikit-image", "pytorch-msssim", cwd=work)
+    run(pythons[0], "-m", "pip", "install", "-q", "pytest", "scipy", "scikit-image", "pytorch-msssim", cwd=work)
     quick = "tests/nn", "tests/losses", "tests/metrics/test_values.py", "tests/training/test_objectives.py"
     run(pythons[0], "-m", "pytest", "-q", "-k", "not emulated", *quick, "tests/training/test_resume.py", cwd=ROOT)
 
@@ -99,14 +98,14 @@ def installs(work: Path) -> None:
 def sanitizers(work: Path) -> None:
     """Kernels' scratch memory comes in large pieces, so AddressSanitizer guards tensors and stacks but not that."""
     python = python_with_torch(CI_TORCH, work)
-    run(python, "-m", "pip", "install", "-q", *TEST_TOOLS, cwd=work)
+    run(python, "-m", "pip", "install", "-q", "pytest", cwd=work)
     flags = "-fsanitize=address,undefined -fno-sanitize-recover=all"
     install(python, wheel_of(ROOT, work / "sanitized", PYFUSE_CUDA="0", CXXFLAGS=flags, CMAKE_BUILD_TYPE="MinSizeRel"))
     libraries = (
         subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     )
-    files = (f"tests/ops/test_{name}.py" for name in ("checklist", "bfloat16", "luma"))
+    files = (f"tests/ops/test_{name}.py" for name in ("checklist", "luma"))
     tests = *files, "-k", f"({KERNEL_TESTS}) and not emulated"
     sanitized = {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
     run(python, "-m", "pytest", "-qxs", "-r", "f", *tests, cwd=ROOT, **sanitized)

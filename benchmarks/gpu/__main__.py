@@ -22,18 +22,19 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--only", action="append", choices=ROWS, help="one row; repeatable")
     parser.add_argument("--json", type=Path, help="write every timing here, after each row")
     parser.add_argument("--precompile", action="store_true", help="only fill torch.compile's cache, in parallel")
-    parser.add_argument("--rehearse", action="store_true", help="tiny shapes on the emulator; measures nothing")
+    parser.add_argument("--rehearse", action="store_true", help="tiny shapes on the interpreter; measures nothing")
     return parser.parse_args()
 
 
 def print_result(result: dict[str, Any], measured: bool) -> None:
     start, times = (result["name"], result["input"]), result["times"]
     if "failures" in result:
-        print_row(*start, f"FAILED: {', '.join(result['failures'])}", *[None] * 4)
+        print_row(*start, f"FAILED: {', '.join(result['failures'])}", *[None] * 5)
         return
     share = result["share_of_copy"]
     cells = (
         f"{times[OURS]['ms']:.3f} ({times[OURS]['iqr']:.3f})",
+        result["counted"] and "{issue_floor_ms:.3f}; {uncalibrated_model_ms:.3f}".format(**result["counted"]),
         f"{result['rival']}: {times[result['rival']]['ms']:.3f}",
         f"{result['speedup']:.2f}x",
         None if share is None else f"{share:.0%}",
@@ -60,7 +61,8 @@ def run(device: Device, cases: list[tuple[str, Shape]], file: Path | None) -> bo
     }
     print(", ".join(f"{name} {value}" for name, value in setup.items()))
     title = device.name if device.measures else "REHEARSAL: nothing here is a measurement"
-    print_head(title, "", "input", "pyfuse, ms (IQR)", "rival, ms", "speed-up", "of copy bandwidth", "target")
+    columns = "pyfuse, ms (IQR)", "H100 floor; model, ms", "rival, ms", "speed-up", "of copy bandwidth", "target"
+    print_head(title, "", "input", *columns)
     for name, shape in cases:
         result = {"name": name} | race(ROWS[name], shape, device, copy_gb_s)
         print_result(result, device.measures)

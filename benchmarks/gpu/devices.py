@@ -78,11 +78,11 @@ class Gpu:
 
 
 class Rehearsal:
-    """Runs pyfuse on the tests' emulator and the rivals on the CPU. Its times mean nothing."""
+    """Runs pyfuse on the interpreter and the rivals on the CPU. Its times mean nothing."""
 
     type = "cpu"
     measures = False
-    name = "none (rehearsal on the emulator)"
+    name = "none (rehearsal on the interpreter)"
     shapes = ((2, 16, 16), (1, 12, 20))
     copied_bytes = 1 << 20
     rounds = 2
@@ -93,9 +93,9 @@ class Rehearsal:
 
     @contextlib.contextmanager
     def native(self) -> Iterator[None]:
-        from tests.ops.targets import emulated
+        from benchmarks.instructions.emulation import emulating
 
-        with emulated(), contenders.native():
+        with emulating(), contenders.native():
             yield
 
     def record(self, contender: Contender) -> Contender:

@@ -51,6 +51,7 @@ def race(row: Row, shape: Shape, device: Device, copy_gb_s: float) -> dict[str, 
             errors[entrant.name] = judge(workload, truth)(entrant)
     times = time_in_turns([entrant for entrant in recorded if entrant.name not in failures], device)
     found = {"input": "x".join(map(str, workload.inputs[0].shape)), "times": times, "errors": errors}
+    found["counted"] = row.counted_times(shape)
     return found | ({"failures": failures} if failures else _compare(row, workload, times, copy_gb_s))
 
 

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 
 from benchmarks import workloads
+from benchmarks.instructions import record
+from benchmarks.instructions.workloads import WORKLOADS
 from benchmarks.workloads import Shape, Workload
 
 WIDTH = 16
@@ -25,6 +27,15 @@ class Row(NamedTuple):
     rival: str | None = None
     """The one that the target names, if it is not the fastest."""
     least_batch: int = 1
+    counted: str | None = None
+    """The same work among the workloads of `benchmarks.instructions`."""
+
+    def counted_times(self, shape: Shape) -> dict[str, float] | None:
+        """What the recorded counts make of this work on an H100, to set beside a measurement."""
+        if not self.counted or WORKLOADS[self.counted].shape != shape:
+            return None
+        figures = record.read()["workloads"][self.counted]
+        return {f"{name}_ms": figures[f"{name}_us"] / 1e3 for name in ("issue_floor", "uncalibrated_model")}
 
     def workload(self, shape: Shape, device: str) -> Workload:
         torch.manual_seed(0)
@@ -40,11 +51,11 @@ class Row(NamedTuple):
 
 # Quickest to compile first, so that a run which is cut short has measured the most.
 ROWS = {
-    "HPDCB forward": Row("inference", "HPDCB", 4),
-    "HPDCB forward + backward": Row("training", "HPDCB", 2.5),
-    "CMFC": Row("inference", "CMFC", 2, maps_moved=6),
-    "FFB": Row("inference", "FFB", 2, maps_moved=5),
-    "SSIM forward + backward": Row("losses", "ssim", 12, rival="pytorch-msssim"),
-    "BCMFIFuse inference": Row("inference", "BCMFIFuse", 3),
+    "HPDCB forward": Row("inference", "HPDCB", 4, counted="hpdcb16"),
+    "HPDCB forward + backward": Row("training", "HPDCB", 2.5, counted="hpdcb16-train"),
+    "CMFC": Row("inference", "CMFC", 2, maps_moved=6, counted="cmfc"),
+    "FFB": Row("inference", "FFB", 2, maps_moved=5, counted="ffb"),
+    "SSIM forward + backward": Row("losses", "ssim", 12, rival="pytorch-msssim", counted="ssim-train"),
+    "BCMFIFuse inference": Row("inference", "BCMFIFuse", 3, counted="bcmfifuse"),
     "BCMFIFuse training step": Row("training", "training step", 2, least_batch=2),  # for the triplet loss
 }

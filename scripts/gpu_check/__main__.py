@@ -1,4 +1,4 @@
-"""Builds the kernels, runs the op checklist and both sanitizers, and benchmarks, in under eight minutes."""
+"""Builds the kernels, runs the checklist and both sanitizers, and times jobs and kernels, in under ten minutes."""
 
 import argparse
 import os
@@ -15,9 +15,9 @@ from scripts.gpu_check import parts
 from scripts.gpu_check.runner import Runner
 
 # What a machine with torch, pytest and the usual build tools still lacks.
-MISSING_PACKAGES = ("pytorch-msssim", "imagecodecs")
+MISSING_PACKAGES = ("pytorch-msssim", "imagecodecs", "av")
 PLATFORMS = ("manylinux_2_28_x86_64", "manylinux_2_27_x86_64", "manylinux2014_x86_64")
-# A rehearsal has the emulator's speed and few cores.
+# A rehearsal has the interpreter's speed and few cores.
 REHEARSAL_PATIENCE = 6
 
 
@@ -28,7 +28,7 @@ def parse() -> argparse.Namespace:
     preparing.add_argument("--python", default="3.12", help="the version on the machine that will run")
     running = commands.add_parser("run", help="with a GPU: do everything")
     running.add_argument("--out", type=Path, default=parts.ROOT / "out" / "gpu", help="for results.json and the logs")
-    running.add_argument("--rehearse", action="store_true", help="on the emulator, with no GPU; measures nothing")
+    running.add_argument("--rehearse", action="store_true", help="with stand-ins for the GPU; measures nothing")
     return parser.parse_args()
 
 
@@ -50,7 +50,7 @@ def describe_machine(rehearse: bool) -> dict[str, Any]:
     query = ("nvidia-smi", "--query-gpu=name,compute_cap,memory.total,driver_version", "--format=csv,noheader")
     return {
         "rehearsal": rehearse,
-        "card": "none: this is a REHEARSAL on the emulator, and holds no measurement" if rehearse else _answer(*query),
+        "card": "none: this is a REHEARSAL, and holds no measurement" if rehearse else _answer(*query),
         "nvcc": _answer("nvcc", "--version").rpartition("\n")[2],
         "python": platform.python_version(),
         "torch": version("torch"),
@@ -66,7 +66,8 @@ def run_parts(runner: Runner, scratch: Path, rehearse: bool) -> None:
             jobs += [pool.submit(runner.run, part) for part in parts.checks(scratch, rehearse)]
             for job in jobs:
                 job.result()
-            runner.run(parts.benchmarks(scratch, rehearse))  # with the card to itself
+            for timed in (parts.jobs, parts.benchmarks):  # each with the card to itself
+                runner.run(timed(scratch, rehearse))
         finally:
             runner.stop()
 
@@ -76,8 +77,10 @@ def print_summary(runner: Runner, card: str) -> None:
         if outcome["status"] != "passed":
             ending = runner.log(name).read_text(errors="replace")[-1000:]
             print(f"\nThe end of {runner.log(name)}:\n{ending}")
-    lines = runner.log("benchmarks").read_text(errors="replace").splitlines()
-    print(f"\nCard: {card}\n", *(line for line in lines if line.startswith("| ")), "", sep="\n")
+    print(f"\nCard: {card}\n")
+    for name in ("jobs", "benchmarks"):
+        lines = runner.log(name).read_text(errors="replace").splitlines()
+        print(*(line for line in lines if line.startswith("| ")), "", sep="\n")
     print("; ".join(f"{name} {outcome['status']}" for name, outcome in runner.outcomes.items()))
 
 

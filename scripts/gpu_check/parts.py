@@ -9,13 +9,6 @@ WHEELS = ROOT / "build" / "wheels"
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")
 Command = tuple[str | Path, ...]
 
-# The sanitizers' stand-in: starts a command in the environment that the sanitized emulator needs.
-_UNDER_ASAN = """
-import os, sys
-from tests.emulator.build import sanitized_environment
-os.execve(sys.argv[1], sys.argv[1:], sanitized_environment())
-"""
-
 
 @dataclass
 class Part:
@@ -42,27 +35,40 @@ def build(site: Path, rehearse: bool) -> Part:
     return Part("build", (*_installing(site), "--verbose", "--no-build-isolation", ROOT), 170, settings)
 
 
-def checks(scratch: Path, rehearse: bool) -> list[Part]:
-    """They run side by side."""
+def _gpu_test_files() -> list[Path]:
+    """Only these are collected, since the other tests need packages that a GPU machine may lack."""
+    files = sorted((ROOT / "tests").rglob("test_*.py"))
+    return [file for file in files if file.parent.name == "ops" or "cuda_device" in file.read_text()]
 
-    def checklist(name: str, wrapper: Command = (), quick: bool = True, **environment: str) -> Part:
+
+def checks(scratch: Path, rehearse: bool) -> list[Part]:
+    """They run side by side. A rehearsal has a pretend GPU for the tests, and the interpreter for the sanitizers."""
+
+    def tests(name: str, *selection: str, wrapper: Command = (), **environment: str) -> Part:
         report = scratch / f"{name}.xml"
-        selection = ("-k", "emulated" if rehearse else "cuda and not emulated", *(("-m", "quick") if quick else ()))
         options = ("-v", "--tb=short", "--capture=sys", "-p", "no:cacheprovider", f"--junitxml={report}")
-        command = (*wrapper, sys.executable, "-m", "pytest", "tests/ops", *selection, *options)
+        command = (*wrapper, sys.executable, "-m", "pytest", *_gpu_test_files(), *selection, *options)
         return Part(name, command, 270, {"OMP_NUM_THREADS": "1" if rehearse else "2", **environment}, report)
 
-    def sanitizer(tool: str) -> Command:
-        return ("compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=pyfuse")
+    def sanitized(tool: str, **environment: str) -> Part:
+        wrapper = ("compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=pyfuse")
+        return tests(tool, "-m", "gpu and quick", wrapper=wrapper, **environment)
 
     if rehearse:
-        memcheck = checklist("memcheck", (sys.executable, "-c", _UNDER_ASAN))
-        racecheck = checklist("racecheck", PYFUSE_EMULATOR_REVERSE="1")
-    else:
-        # Inside the pools of torch's allocator, a read past a tensor would go unseen.
-        memcheck = checklist("memcheck", sanitizer("memcheck"), PYTORCH_NO_CUDA_MEMORY_CACHING="1")
-        racecheck = checklist("racecheck", sanitizer("racecheck"))
-    return [checklist("checklist", quick=False), memcheck, racecheck]
+        return [
+            tests("checklist", "-m", "gpu", "--pretend-gpu"),
+            tests("memcheck", "-m", "quick", "-k", "emulated and not single"),
+            tests("racecheck", "-m", "quick", "-k", "emulated_single"),
+        ]
+    # Inside the pools of torch's allocator, a read past a tensor would go unseen.
+    memcheck = sanitized("memcheck", PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+    return [tests("checklist", "-m", "gpu"), memcheck, sanitized("racecheck")]
+
+
+def jobs(scratch: Path, rehearse: bool) -> Part:
+    report = scratch / "jobs.json"
+    command = (sys.executable, "-m", "benchmarks.gpu.jobs", *(["--rehearse"] * rehearse), "--json", report)
+    return Part("jobs", command, 360, report=report)
 
 
 def _benchmarking(rehearse: bool) -> Command:
@@ -76,4 +82,4 @@ def precompile(rehearse: bool) -> Part:
 
 def benchmarks(scratch: Path, rehearse: bool) -> Part:
     report = scratch / "benchmarks.json"
-    return Part("benchmarks", (*_benchmarking(rehearse), "--json", report), 465, report=report)
+    return Part("benchmarks", (*_benchmarking(rehearse), "--json", report), 555, report=report)
