@@ -16,7 +16,7 @@ def is_cuda(device: torch.device) -> bool:
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """`tensor.to(device)`, without waiting for a GPU's earlier work. The source may be changed at once."""
+    """`tensor.to(device)`, without waiting for a GPU's earlier work."""
     if is_cuda(device) and tensor.is_cpu and 0 < tensor.nbytes <= MOST_PINNED_BYTES:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)

@@ -8,7 +8,6 @@ from pyfuse.metrics.triples import Triples
 from pyfuse.ops.filters import gaussian_taps
 from pyfuse.ops.shrink import shrink
 from pyfuse.ops.window_sums import vif_sums
-from pyfuse.transfer import upload
 
 VIF_WINDOWS = {side: gaussian_taps(side, side / 5) for side in (17, 9, 5, 3)}
 """Each scale's taps by their count, finest first. They also smooth the scale before, to halve it."""
@@ -41,6 +40,5 @@ def multiscale_similarity(triples: Triples) -> Tensor:
         images = shrink(images, [(0.5, 0.5)], cover=True)
         scales.append(triples.similarity(images))
     if mef:
-        powers = upload(torch.tensor(exponents, dtype=images.dtype) / sum(exponents), images.device)
-        return (torch.stack(scales, 1) ** powers).prod(1)
+        return torch.stack([x ** (power / sum(exponents)) for x, power in zip(scales, exponents, strict=True)]).prod(0)
     return combine_scales([*(scale[:, 2:] for scale in scales[:-1]), scales[-1][:, :2]]).mean(1)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.nn.utils import prune
 
+from benchmarks.instructions.float16 import errors, read_crop
 from pyfuse import fuse, load_model, use_backend
 from pyfuse.errors import InputError
 from pyfuse.inference import fuse_stream, fuse_video, levels, replay, sources
@@ -16,7 +17,7 @@ from pyfuse.inference.alignment import Alignment
 from pyfuse.inference.demo import night_scene
 from pyfuse.inference.model import FLOAT16_MODELS, resolve_model
 from pyfuse.models import BCMFIFuse, save_model, shipped_models
-from tests.ops.targets import tf32
+from tests.ops.targets import skipping_if_unavailable, tf32
 
 IR, VI = (np.ascontiguousarray(picture[::8, ::8]) for picture in night_scene()[:2])
 HEIGHT, WIDTH = IR.shape
@@ -128,6 +129,13 @@ def test_float16_is_for_eight_bit_results_of_known_weights(cuda_device, tmp_path
     with tf32(False):
         assert type_of_maps() == torch.float32
     assert {name for name in shipped_models() if resolve_model(name, cuda_device).fits_float16} == {*FLOAT16_MODELS}
+
+
+@pytest.mark.parametrize("name", FLOAT16_MODELS)
+def test_float16_stays_within_a_level_on_the_machine_code(data, name):
+    crop = read_crop(data / "train/ir/msrs_01542D.jpg", data / "train/vi/msrs_01542D.jpg", 48)
+    with skipping_if_unavailable():
+        assert 0.01 < errors(name, "float16", [crop]).max() < 1
 
 
 def test_weights_past_the_range_of_float16_give_the_right_picture(cuda_device):
