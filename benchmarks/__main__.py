@@ -17,7 +17,7 @@ from benchmarks.contenders import keep_freed_memory
 from benchmarks.race import race
 from benchmarks.report import commit, print_head, print_row
 from benchmarks.workloads import SUITES
-from pyfuse.ops.extension import has_bfloat16, instruction_set
+from pyfuse.ops.extension import instruction_set
 
 PACKAGES = ("torch", "onnxruntime", "openvino", "pytorch-msssim")
 
@@ -54,7 +54,7 @@ def run_suite(suite: str, args: argparse.Namespace) -> list[dict[str, Any]]:
         races = list(metrics.races(*(args.shape or [])[1:]))
     else:
         workloads = SUITES[suite](args.width, *([args.shape] if args.shape else []))
-        races = [(w.name, partial(race, w)) for w in workloads if has_bfloat16() or not w.autocast]
+        races = [(w.name, partial(race, w)) for w in workloads]
     for name, run in races:
         if args.only and name not in args.only:
             continue

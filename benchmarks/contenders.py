@@ -141,8 +141,7 @@ def _runtimes(workload: Workload) -> list[Contender]:
     feed = {port.name: array for port, array in zip(session.get_inputs(), arrays, strict=True)}
 
     core = openvino.Core()
-    precision = "bf16" if workload.autocast else "f32"  # ONNX Runtime has no bfloat16 convolution on the CPU
-    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": precision, "PERFORMANCE_HINT": "LATENCY"}
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
     request = core.compile_model(core.read_model(graph), "CPU", settings).create_infer_request()
     found = [Contender("OpenVINO", lambda: request.infer(arrays, share_inputs=True, share_outputs=True).to_tuple())]
     if "ONEDNN_MAX_CPU_ISA" not in os.environ:  # nothing holds ONNX Runtime to an older instruction set

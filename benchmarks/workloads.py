@@ -71,7 +71,6 @@ def inference(width: int, shape: Shape = (1, 480, 640)) -> list[Workload]:
     model, generator = BCMFIFuse(width).eval(), TwoBranchGenerator(32 if width == 16 else width)
     return [
         Workload("BCMFIFuse", model, _maps(2, 1, shape), 3),
-        Workload("BCMFIFuse, bfloat16", model, _maps(2, 1, shape), 2, autocast=True),
         Workload("bcmfifuse-lite", BCMFIFuse(width, shrink=4).eval(), _maps(2, 1, shape), 10, rival_module=model),
         Workload("HPDCB", HPDCB(width, width).eval(), _maps(1, width, shape), 2),
         Workload("HPDCB, twice as wide", HPDCB(2 * width, 2 * width).eval(), _maps(1, 2 * width, shape), 2),

@@ -1,5 +1,5 @@
 // The names under which Python knows the fields of common/ops.h, in the order in which it passes them.
-// pyfuse/ops compares them with its own signatures when it loads the kernels.
+// The tests compare them with each op's signature in pyfuse/ops.
 #pragma once
 
 #include <string>

@@ -5,15 +5,10 @@
 
 extern const char kSourceDigests[];  // written by CMakeLists.txt
 
-PYFUSE_DECLARE_WEAK_KERNELS(baseline)
+PYFUSE_DECLARE_KERNELS(baseline)
 #ifdef __x86_64__
-PYFUSE_DECLARE_WEAK_KERNELS(avx2)
-PYFUSE_DECLARE_WEAK_KERNELS(avx512)
-#endif
-#ifdef PYFUSE_BFLOAT16
-namespace pyfuse::bfloat16 {
-PYFUSE_DECLARE_FORWARD(bfloat16_hpdcb, Pooled<Hpdcb>)
-}
+PYFUSE_DECLARE_KERNELS(avx2)
+PYFUSE_DECLARE_KERNELS(avx512)
 #endif
 
 namespace pyfuse {
@@ -32,45 +27,14 @@ struct Runner {
   }
 };
 
-// Whether the dispatcher would hand the tensor to a CPU kernel as it is, and autograd would not record it.
-bool is_plain(py::handle tensor, bool grad_enabled) {
-  static const py::handle kTensor = py::object(py::module_::import("torch").attr("Tensor")).release(),
-                          kParameter = py::object(py::module_::import("torch.nn").attr("Parameter")).release(),
-                          kOnCpu = interned("is_cpu"), kNegated = interned("is_neg"),
-                          kWanted = interned("requires_grad");
-  const py::handle type = py::type::handle_of(tensor);
-  return (type.is(kTensor) || type.is(kParameter)) && !(grad_enabled && tensor.attr(kWanted).ptr() == Py_True) &&
-         tensor.attr(kOnCpu).ptr() == Py_True && call_method(tensor, kNegated).ptr() == Py_False;
-}
-
-template <class T>
-py::bytes as_bytes(const std::vector<T>& items) {
-  return {reinterpret_cast<const char*>(items.data()), items.size() * sizeof(T)};
-}
-
-// For lists of tensors: all their shapes and types as a key, and then each list's Arrays. None unless all are plain.
-py::object read_plain(const py::tuple& lists, bool grad_enabled) {
-  py::tuple read(lists.size() + 1);
-  std::vector<Array> arrays;
-  std::vector<Index> key;
-  arrays.reserve(16), key.reserve(256);
-  try {
-    for (size_t list = 0; list < lists.size(); ++list, arrays.clear()) {
-      for (const py::handle tensor : py::list(lists[list])) {
-        if (!is_plain(tensor, grad_enabled)) return py::none();
-        Index dimensions;
-        const Array& array = arrays.emplace_back(to_array(tensor, &dimensions));
-        if (!array && array.batch() > 0) return py::none();  // such as autograd's zeros, which have no memory
-        key.insert(key.end(),
-                   {dimensions, Index(array.type), array.size[0], array.size[1], array.size[2], array.size[3]});
-      }
-      read[list + 1] = as_bytes(arrays);
-    }
-  } catch (const std::exception&) {  // a sparse or an integer tensor, say, which the long way deals with
-    return py::none();
+// Each field as a dispatcher schema declares it, such as "Tensor x" or "float slope".
+py::list declarations(const Fields& fields) {
+  constexpr const char* kTypes[] = {"Tensor ", "bool ", "int ", "float ", "float "};  // in the order of Fields::Kind
+  py::list list;
+  for (const auto* group : {&fields.tensors, &fields.options}) {
+    for (const Fields::Field& field : *group) list.append(kTypes[int(field.kind)] + field.name);
   }
-  read[0] = as_bytes(key);
-  return read;
+  return list;
 }
 
 }  // namespace
@@ -93,14 +57,11 @@ PYBIND11_MODULE(_pyfuse_native, module) {
   BIND_TARGET(avx512, __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
                           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
 #endif
-#ifdef PYFUSE_BFLOAT16
-  if (py::hasattr(module, "avx512") && __builtin_cpu_supports("avx512bf16")) {
-    namespace kernels = pyfuse::bfloat16;
-    py::module_ target = module.attr("avx512");
-    PYFUSE_BIND_FORWARD(bfloat16_hpdcb, Pooled<Hpdcb>)
-  }
-#endif
-  module.def("read_plain", read_plain);
+  py::dict signatures;
+#define DESCRIBE(name, Op) \
+  signatures[#name] = py::make_tuple(declarations(fields_of<Op::In>()), declarations(fields_of<Op::Out>()));
+  PYFUSE_OPS(DESCRIBE)
+  module.attr("signatures") = signatures;
   module.attr("instruction_sets") = instruction_sets;
   module.attr("sources") = static_cast<const char*>(kSourceDigests);
 #ifdef _OPENMP

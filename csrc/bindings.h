@@ -4,7 +4,6 @@
 #include <pybind11/pybind11.h>
 
 #include <array>
-#include <cstring>
 
 #include "arguments.h"
 
@@ -33,7 +32,7 @@ inline py::object call_method(py::handle object, py::handle name) {
   return py::reinterpret_steal<py::object>(result);
 }
 
-inline Array to_array(py::handle tensor, Index* dimensions = nullptr) {
+inline Array to_array(py::handle tensor) {
   static const py::handle kShape = interned("shape"), kStride = interned("stride"), kData = interned("data_ptr"),
                           kType = interned("dtype");
   const py::tuple size = tensor.attr(kShape), stride = call_method(tensor, kStride);
@@ -46,52 +45,40 @@ inline Array to_array(py::handle tensor, Index* dimensions = nullptr) {
   }
   if (array.size[0] > 0) array.data = PyLong_AsVoidPtr(call_method(tensor, kData).ptr());
   if (PyErr_Occurred()) throw py::error_already_set();
-  if (dimensions) *dimensions = count;
   return array;
 }
 
-// Fills a struct's arrays in order, from a list of tensors or from Arrays as bytes. Any past their end stay unused.
-inline void fill_arrays(void* whole, const Fields& fields, py::handle tensors) {
-  const auto place = [&](size_t index) { return static_cast<char*>(whole) + fields.tensors.at(index).offset; };
-  if (py::isinstance<py::bytes>(tensors)) {
-    for (size_t i = 0; i < py::len(tensors) / sizeof(Array); ++i)
-      std::memcpy(place(i), PyBytes_AS_STRING(tensors.ptr()) + i * sizeof(Array), sizeof(Array));
-    return;
-  }
-  size_t index = 0;
-  for (const py::handle tensor : tensors.cast<py::list>()) *reinterpret_cast<Array*>(place(index++)) = to_array(tensor);
+template <class T>
+T& member(void* whole, const Fields::Field& field) {
+  return *reinterpret_cast<T*>(static_cast<char*>(whole) + field.offset);
+}
+
+// An empty tensor stands for an absent array.
+inline void fill_arrays(void* whole, const Fields& fields, const py::list& tensors) {
+  if (tensors.size() != fields.tensors.size()) throw py::value_error("a kernel got the wrong number of tensors");
+  for (size_t i = 0; i < tensors.size(); ++i) member<Array>(whole, fields.tensors[i]) = to_array(tensors[i]);
 }
 
 inline void fill_options(void* whole, const Fields& fields, const py::sequence& values) {
   if (values.size() != fields.options.size()) throw py::value_error("a kernel got the wrong number of options");
   for (size_t i = 0; i < fields.options.size(); ++i) {
-    void* place = static_cast<char*>(whole) + fields.options[i].offset;
-    const double value = values[i].cast<double>();
-    switch (fields.options[i].kind) {
-      case Fields::Kind::kBool:
-        *static_cast<bool*>(place) = value != 0;
-        break;
-      case Fields::Kind::kInt:
-        *static_cast<int*>(place) = int(value);
-        break;
-      case Fields::Kind::kFloat:
-        *static_cast<float*>(place) = float(value);
-        break;
-      default:
-        *static_cast<double*>(place) = value;
-    }
+    const Fields::Field& field = fields.options[i];
+    if (field.kind == Fields::Kind::kBool) member<bool>(whole, field) = values[i].cast<bool>();
+    if (field.kind == Fields::Kind::kInt) member<int>(whole, field) = values[i].cast<int>();
+    if (field.kind == Fields::Kind::kFloat) member<float>(whole, field) = values[i].cast<float>();
+    if (field.kind == Fields::Kind::kDouble) member<double>(whole, field) = values[i].cast<double>();
   }
 }
 
 template <class Struct>
-Struct unpack(py::handle tensors) {
+Struct unpack(const py::list& tensors) {
   Struct filled{};
   fill_arrays(&filled, fields_of<Struct>(), tensors);
   return filled;
 }
 
 template <class In>
-In unpack(py::handle tensors, const py::sequence& options) {
+In unpack(const py::list& tensors, const py::sequence& options) {
   In in = unpack<In>(tensors);
   fill_options(&in, fields_of<In>(), options);
   return in;
@@ -106,7 +93,7 @@ struct Binder {
 
   static void forward(py::module_& module, const char* name, void (*kernel)(const In&, const Out&, const Context&)) {
     if (!kernel) return;
-    module.def(name, [kernel](py::object in, py::list out, py::sequence options, py::object setting) {
+    module.def(name, [kernel](py::list in, py::list out, py::sequence options, py::object setting) {
       Runner(setting).run(kernel, unpack<In>(in, options), unpack<Out>(out));
     });
   }
@@ -114,8 +101,8 @@ struct Binder {
   static void backward(py::module_& module, const char* name,
                        void (*kernel)(const In&, const Out&, const Out&, const In&, const Context&)) {
     if (!kernel) return;
-    module.def(name, [kernel](py::object in, py::object out, py::object grad_out, py::list grad_in,
-                              py::sequence options, py::object setting) {
+    module.def(name, [kernel](py::list in, py::list out, py::list grad_out, py::list grad_in, py::sequence options,
+                              py::object setting) {
       Runner(setting).run(kernel, unpack<In>(in, options), unpack<Out>(out), unpack<Out>(grad_out),
                           unpack<In>(grad_in));
     });

@@ -1,21 +1,66 @@
 // A shrunk model's passes over its full-size pictures. Memory bandwidth is the limit.
+#include "common/block_terms.h"
 #include "cpu/planes.h"
 #include "cpu/scratch.h"
 
 namespace pyfuse::PYFUSE_ISA {
 namespace {
 
-// The two blocks whose centres a pixel lies between, and the second one's share.
-struct Between {
-  Index first, second;
-  float share;
+// The changes at each pixel. A row of blocks is widened once, and rows of pixels are interpolated between two of those.
+class Changes {
+ public:
+  struct Row {
+    Between down;
+    const float *above, *below;
+    Index pitch;
 
-  Between(Index pixel, int side, Index blocks) {
-    const Index halves = std::max<Index>(2 * pixel + 1 - side, 0);
-    first = halves / (2 * side), second = std::min(first + 1, blocks - 1);
-    share = float(halves % (2 * side)) / float(2 * side);
+    PYFUSE_INLINE Mix<Vec> mix(Index x, Vec ir, Vec vi) const {
+      const auto change = [&](int c) {
+        return down.interpolate(load(above + c * pitch + x), load(below + c * pitch + x));
+      };
+      return {ir, vi, {change(0), change(1), change(2)}};
+    }
+  };
+
+  Changes(Scratch& scratch, const BlockMix::In& in, const Between* across)
+      : in_(in),
+        across_(across),
+        pitch_(round_up(in.ir.width(), kLanes)),
+        rows_(scratch.zeros<float>(2 * kChanges * pitch_)) {}
+
+  Row row(Index image, Index y) {
+    const Between down(int(y), in_.side, int(in_.changes.height()));
+    return {down, widened(image, down.first), widened(image, down.second), pitch_};
   }
+
+ private:
+  const float* widened(Index image, int row) {
+    float* to = rows_ + row % 2 * kChanges * pitch_;
+    const Index number = image * in_.changes.height() + row;
+    if (std::exchange(held_[row % 2], number) == number) return to;
+    const float* from = in_.changes.at(image, 0, row);
+    const Index channel_step = in_.changes.stride[1], step = in_.changes.stride[3], width = in_.ir.width(),
+                pitch = pitch_;
+    for (Index x = 0; x < width; ++x) {
+      const Between at = across_[x];
+      for (int c = 0; c < kChanges; ++c)
+        to[c * pitch + x] =
+            at.interpolate(from[c * channel_step + at.first * step], from[c * channel_step + at.second * step]);
+    }
+    return to;
+  }
+
+  const BlockMix::In& in_;
+  const Between* across_;
+  Index pitch_, held_[2] = {-1, -1};
+  float* rows_;
 };
+
+const Between* columns_between(Scratch& scratch, const BlockMix::In& in) {
+  Between* across = scratch.take<Between>(in.ir.width());
+  for (int x = 0; x < in.ir.width(); ++x) across[x] = Between(x, in.side, int(in.changes.width()));
+  return across;
+}
 
 }  // namespace
 
@@ -46,46 +91,72 @@ void forward(const BlockMeans::In& in, const BlockMeans::Out& out, const Context
   });
 }
 
-// Each row of blocks is widened once, and the rows of pixels are interpolated between two of those.
+void backward(const BlockMeans::In& in, const BlockMeans::Out&, const BlockMeans::Out& grad_out,
+              const BlockMeans::In& grad_in, const Context& context) {
+  const Index side = in.side, height = in.image.height(), width = in.image.width(), blocks = grad_out.means.height();
+  parallel_for(context.threads, plane_count(in.image) * blocks, [&](Index item, int) {
+    const Plane grad_means(grad_out.means, item / blocks), grad_image(grad_in.image, item / blocks);
+    const Index top = item % blocks * side, rows = std::min(side, height - top);
+    const float* from = grad_means.row(item % blocks);
+    for (Index left = 0; left < width; left += side, from += grad_means.step) {
+      const Index columns = std::min(side, width - left);
+      std::fill_n(grad_image.row(top) + left, columns, *from / float(rows * columns));
+    }
+    for (Index y = top + 1; y < top + rows; ++y) std::copy_n(grad_image.row(top), width, grad_image.row(y));
+  });
+}
+
 void forward(const BlockMix::In& in, const BlockMix::Out& out, const Context& context) {
   Scratch scratch;
-  const int side = in.side;
-  const Array& changes = in.changes;
-  const Index width = in.ir.width(), pitch = round_up(width, kLanes);
-  Between* across = scratch.take<Between>(width);
-  for (Index x = 0; x < width; ++x) across[x] = Between(x, side, changes.width());
-  const Grid grid{plane_count(out.fused), in.ir.height(), width, 16 * side, int(width)};
-  const auto buffers = scratch.per_thread(context.threads, [&] { return scratch.zeros<float>(6 * pitch); });
+  const Index width = in.ir.width();
+  const Between* across = columns_between(scratch, in);
+  const Grid grid{plane_count(out.fused), in.ir.height(), width, 16 * in.side, int(width)};
+  auto changes = scratch.per_thread(context.threads, [&] { return Changes(scratch, in, across); });
   parallel_for(context.threads, grid.count(), [&](Index item, int thread) {
     const Patch patch = grid[item];
     const Plane ir(in.ir, patch.image), vi(in.vi, patch.image), fused(out.fused, patch.image);
-    Index held[2] = {-1, -1};
-    const auto widened = [&](Index row) {
-      float* to = buffers[thread] + row % 2 * 3 * pitch;
-      if (std::exchange(held[row % 2], row) == row) return to;
-      const float* from = changes.at(patch.image / in.ir.channels(), 0, row);
-      const Index channel_step = changes.stride[1], step = changes.stride[3];
-      for (Index x = 0; x < width; ++x) {
-        const Between at = across[x];
-        for (int c = 0; c < 3; ++c) {
-          const float first = from[c * channel_step + at.first * step],
-                      second = from[c * channel_step + at.second * step];
-          to[c * pitch + x] = first + at.share * (second - first);
+    for (Index y = patch.top; y < patch.top + patch.height; ++y) {
+      const Changes::Row row = changes[thread].row(patch.image / in.ir.channels(), y);
+      for (Index x = 0; x < width; x += kLanes) fused.write(y, x, row.mix(x, ir.read(y, x), vi.read(y, x)).value());
+    }
+  });
+}
+
+// Each row of blocks gathers from the rows of pixels that it reaches, so no two threads add to one place.
+void backward(const BlockMix::In& in, const BlockMix::Out&, const BlockMix::Out& grad_out, const BlockMix::In& grad_in,
+              const Context& context) {
+  Scratch scratch;
+  const Index height = in.ir.height(), width = in.ir.width(), pitch = round_up(width, kLanes),
+              rows = in.changes.height();
+  const Between* across = columns_between(scratch, in);
+  auto changes = scratch.per_thread(context.threads, [&] { return Changes(scratch, in, across); });
+  const auto lines = scratch.per_thread(context.threads, [&] { return scratch.take<float>(kChanges * pitch); });
+  fill_zero(context.threads, grad_in.changes);
+  parallel_for(context.threads, in.ir.batch() * rows, [&](Index item, int thread) {
+    const Index image = item / rows, own = item % rows;
+    float* line = lines[thread];
+    std::fill_n(line, kChanges * pitch, 0.f);
+    for (Index y = std::max<Index>(own - 1, 0) * in.side; y < std::min((own + 2) * in.side, height); ++y) {
+      const Between down(int(y), in.side, int(rows));
+      if (down.first != own && down.second != own) continue;
+      const float share = down.interpolate(float(down.first == own), float(down.second == own));
+      const Changes::Row row = changes[thread].row(image, y);
+      for (Index plane = image * in.ir.channels(); plane < (image + 1) * in.ir.channels(); ++plane) {
+        const Plane ir(in.ir, plane), vi(in.vi, plane), grad_fused(grad_out.fused, plane);
+        for (Index x = 0; x < width; x += kLanes) {
+          const Mix<Vec> grad = row.mix(x, ir.read(y, x), vi.read(y, x)).gradients(grad_fused.read(y, x));
+          for (int c = 0; c < kChanges; ++c)
+            store(line + c * pitch + x, load(line + c * pitch + x) + share * grad.change[c]);
+          if (down.first == own && grad_in.ir) Plane(grad_in.ir, plane).write(y, x, grad.ir);
+          if (down.first == own && grad_in.vi) Plane(grad_in.vi, plane).write(y, x, grad.vi);
         }
       }
-      return to;
-    };
-    for (Index y = patch.top; y < patch.top + patch.height; ++y) {
-      const Between down(y, side, changes.height());
-      const float *above = widened(down.first), *below = widened(down.second);
-      for (Index x = 0; x < width; x += kLanes) {
-        const auto change = [&](int c) {
-          const Vec first = load(above + c * pitch + x);
-          return first + down.share * (load(below + c * pitch + x) - first);
-        };
-        const Vec mix = (change(2) + 0.5f) + (change(0) + 0.5f) * (ir.read(y, x) - 0.5f) +
-                        (change(1) + 0.5f) * (vi.read(y, x) - 0.5f);
-        fused.write(y, x, mix > 1.f ? splat(1) : relu(mix));
+    }
+    for (int c = 0; c < kChanges && grad_in.changes; ++c) {
+      for (Index x = 0; x < width; ++x) {
+        const Between at = across[x];
+        *grad_in.changes.at(image, c, own, at.first) += (1 - at.share) * line[c * pitch + x];
+        *grad_in.changes.at(image, c, own, at.second) += at.share * line[c * pitch + x];
       }
     }
   });

@@ -1,16 +1,11 @@
 // An 8-bit picture's luma, and the picture with another luma. The loops are plain, for the compiler to vectorise.
+#include "common/luma_terms.h"
 #include "cpu/features.h"
 
 namespace pyfuse::PYFUSE_ISA {
 namespace {
 
 constexpr int kLongRun = 1024;
-
-template <int Channels>
-PYFUSE_INLINE float luma_of(const uint8_t* pixel) {
-  if constexpr (Channels == 1) return pixel[0];
-  return float(pixel[0]) * 0.299f + float(pixel[1]) * 0.587f + float(pixel[2]) * 0.114f;
-}
 
 // The run's pixels side by side: in place if they lie so, or else copied to `spare`.
 template <int Channels, class T>
@@ -49,10 +44,8 @@ void forward(const WithLuma::In& in, const WithLuma::Out& out, const Context& co
     float spare[kLongRun], change[kLongRun];
     const float* luma = packed<1>(in.luma, run, spare);
     for (int i = 0; i < run.count; ++i) change[i] = luma_of<channels()>(from + channels() * i);
-    for (int i = 0; i < run.count; i += kLanes) {
-      const Vec wanted = load(luma + i, run.count - i), low = wanted > 0.f ? wanted : Vec{};
-      store(change + i, (low < 1.f ? low : splat(1)) * 255.f - load(change + i, run.count - i));
-    }
+    for (int i = 0; i < run.count; i += kLanes)
+      store(change + i, luma_change(load(change + i, run.count - i), load(luma + i, run.count - i)));
     if (in.coverage) {
       const float* coverage = packed<1>(in.coverage, run, spare);
       for (int i = 0; i < run.count; ++i) change[i] *= coverage[i];

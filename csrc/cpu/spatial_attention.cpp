@@ -209,13 +209,14 @@ void backward(const SpatialAttention::In& in, const SpatialAttention::Out& out, 
     const float mean_product = mean_products[patch.image];
     float* grad_logits = worker.grad_logits + 2 * kHalo * (kPitch + 1);
     for (int s = 0; s < 2; ++s) {
-      const Plane gate(out.gate[s], patch.image), grad_gate(grad_out.gate[s], patch.image);
+      const bool used = bool(grad_out.gate[s]);
+      const Plane gate(out.gate[s], patch.image), grad_gate = used ? Plane(grad_out.gate[s], patch.image) : gate;
       std::fill_n(worker.grad_logits, kTileSize, 0.f);
       Vec bias{};
       for_each_vector(patch, [&](Index y, Index x, int at) {
         const Vec value = gate.read(y, x),
                   through_softmax = shared.read(y, x) * (grad_shared.read(y, x) - mean_product);
-        const Vec grad = (grad_gate.read(y, x) + through_softmax) * value * (1.f - value);
+        const Vec grad = ((used ? grad_gate.read(y, x) : Vec{}) + through_softmax) * value * (1.f - value);
         store(grad_logits + at, grad), bias += grad;
       });
       double* sums = worker.sums + (s * maps + group * depth) * kSums;

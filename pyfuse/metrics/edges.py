@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from pyfuse.metrics.triples import Triples
-from pyfuse.ops.metric_op import root
+from pyfuse.ops.filters import root
 
 
 def spatial_frequency(triples: Triples) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pyfuse.metrics.triples import Triples, count_values
-from pyfuse.ops.metric_op import root
+from pyfuse.ops.filters import root
 
 
 def _bits(shares: Tensor) -> Tensor:

@@ -1,18 +1,19 @@
 """BCMFIFuse's cross-modal attention. Each block pools, turns the poolings into gates, and applies them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from pyfuse.nn.conv import ConvWeights, LinearWeights
-from pyfuse.ops.channel_gates import Modality, own_channel_gates, shared_channel_gate
+from pyfuse.ops.attention_gates import attention_gates, paired
+from pyfuse.ops.channel_gates import Modality, channel_gates
 from pyfuse.ops.checks import check_alike
-from pyfuse.ops.gate import gate
-from pyfuse.ops.merge import Gated, merge
+from pyfuse.ops.gate import Gated, gate
+from pyfuse.ops.merge import merge
 from pyfuse.ops.pool import Poolings, pool
-from pyfuse.ops.spatial_attention import combined, spatial_attention, spatial_gates
+from pyfuse.ops.spatial_attention import combined, spatial_attention
 
 
 class Statistics(NamedTuple):
@@ -46,22 +47,22 @@ class _Modality(nn.Module):
         self.peak = LinearWeights(channels, channels)
 
     def forward(self, poolings: Poolings) -> Modality:
-        return poolings, self.mean(), self.peak()
+        return Modality(poolings, self.mean(), self.peak(), self.spatial())
 
 
 class _Attention(nn.Module):
     ir: _Modality
     vi: _Modality
 
-    def _attend(
-        self, ir: Tensor, vi: Tensor, settle: Settle | None, poolings: Both | None
-    ) -> tuple[Modality, Modality, Sequence[Tensor]]:
-        """What the channel gates need, and the spatial gates."""
+    def _gates(
+        self, ir: Tensor, vi: Tensor, settle: Settle | None, poolings: Both | None, per_modality: bool
+    ) -> list[Tensor]:
+        """A channel gate and a spatial gate: one pair for both maps, or a pair for each."""
         own = poolings or (pool(ir), pool(vi))
-        spatial = own[0].maps, own[1].maps, self.ir.spatial(), self.vi.spatial()
+        of_ir, of_vi = self.ir(own[0]), self.vi(own[1])
         if settle is None:
-            return self.ir(own[0]), self.vi(own[1]), spatial_gates(*spatial)
-        ir_gate, vi_gate, shared = spatial_attention(*spatial)
+            return attention_gates(of_ir, of_vi, per_modality)
+        ir_gate, vi_gate, shared = spatial_attention(own[0].maps, own[1].maps, of_ir.by_position, of_vi.by_position)
         raised = (ir_gate.float() + vi_gate).exp()
 
         def measure(region: Region | None) -> Statistics:
@@ -72,7 +73,8 @@ class _Attention(nn.Module):
 
         mean, peak, partition = settle(self, measure)
         ir_pools, vi_pools = (Poolings(mean[i].to(p.mean), peak[i].to(p.peak), p.maps) for i, p in enumerate(own))
-        return self.ir(ir_pools), self.vi(vi_pools), combined(ir_gate, vi_gate, (raised / partition).to(shared))
+        channel = channel_gates(of_ir._replace(poolings=ir_pools), of_vi._replace(poolings=vi_pools), per_modality)
+        return paired(channel, combined(ir_gate, vi_gate, (raised / partition).to(shared)))
 
 
 class CMFC(_Attention):
@@ -87,8 +89,8 @@ class CMFC(_Attention):
         self, ir: Tensor, vi: Tensor, settle: Settle | None = None, poolings: Both | None = None
     ) -> tuple[Tensor, Tensor]:
         """The channel gate (N, C) and the spatial gate (N, 1, H, W), which sum to the mean of eq. 4's four."""
-        ir_channels, vi_channels, (spatial,) = self._attend(ir, vi, settle, poolings)
-        return shared_channel_gate(ir_channels, vi_channels), spatial
+        channel, spatial = self._gates(ir, vi, settle, poolings, per_modality=False)
+        return channel, spatial
 
     def forward(self, ir: Tensor, vi: Tensor, *, settle: Settle | None = None) -> tuple[Tensor, Tensor]:
         check_alike(ir=ir, vi=vi)
@@ -109,7 +111,6 @@ class FFB(_Attention):
     def forward(self, ir: Tensor, vi: Tensor, *, settle: Settle | None = None, poolings: Both | None = None) -> Tensor:
         """Pass the maps' `poolings` if they are at hand."""
         check_alike(ir=ir, vi=vi)
-        ir_channels, vi_channels, (ir_spatial, vi_spatial) = self._attend(ir, vi, settle, poolings)
-        ir_channel, vi_channel = own_channel_gates(ir_channels, vi_channels)
+        ir_channel, ir_spatial, vi_channel, vi_spatial = self._gates(ir, vi, settle, poolings, per_modality=True)
         gated = Gated(ir, ir_channel, ir_spatial), Gated(vi, vi_channel, vi_spatial)
         return merge(*gated, self.by_channel(), self.by_position())

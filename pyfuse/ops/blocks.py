@@ -1,18 +1,22 @@
 """Takes a shrunk model's sources down to blocks of pixels, and its result back up to pixels."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pyfuse.ops.checks import check_alike, check_map, check_shape
-from pyfuse.ops.cpu_op import CpuOp
+from pyfuse.ops.checks import check_alike, check_map, check_option, check_shape
+from pyfuse.ops.draw import Draw, variants
 from pyfuse.ops.memory import Output
-from pyfuse.ops.native_op import Tensors
+from pyfuse.ops.op import Op
+
+_LONGEST_SIDE = 4096
 
 
 def block_means(image: Tensor, side: int) -> Tensor:
     """The blocks at the right and the bottom may be smaller."""
-    return MEANS([image], side)[0]
+    return MEANS(BlockMeansIn(image, side))[0]
 
 
 def block_mix(ir: Tensor, vi: Tensor, changes: Tensor, side: int) -> Tensor:
@@ -20,46 +24,71 @@ def block_mix(ir: Tensor, vi: Tensor, changes: Tensor, side: int) -> Tensor:
 
     Where the three channels of `changes` are zero, it gives the sources' mean. The gains turn about mid-grey.
     """
-    return MIX([ir, vi, changes], side)[0]
+    return MIX(BlockMixIn(ir, vi, changes, side))[0]
 
 
-def _in_blocks(image: Tensor, channels: int, side: float) -> tuple[int, ...]:
-    return image.shape[0], channels, *((length + int(side) - 1) // int(side) for length in image.shape[2:])
+class BlockMeansIn(NamedTuple):
+    image: Tensor
+    side: int
 
 
-class BlockMeans(CpuOp):
+class BlockMixIn(NamedTuple):
+    ir: Tensor
+    vi: Tensor
+    changes: Tensor
+    side: int
+
+
+def _in_blocks(image: Tensor, channels: int, side: int) -> tuple[int, ...]:
+    batch, _, height, width = image.shape
+    return batch, channels, (height + side - 1) // side, (width + side - 1) // side
+
+
+class BlockMeans(Op[BlockMeansIn]):
     name = "block_means"
-    feature_inputs = ()
+    arguments = BlockMeansIn
+    results = ("means",)
+    examples = variants(lambda draw: BlockMeansIn(draw.image(), side=3))
 
-    def check(self, inputs: Tensors, options: list[float]) -> None:
-        check_map("image", inputs[0])
+    def check(self, args: BlockMeansIn) -> None:
+        check_map("image", args.image)
+        check_option("side", args.side, 1, _LONGEST_SIDE)
 
-    def reference(self, inputs: Tensors, options: list[float]) -> Tensors:
-        return [F.avg_pool2d(inputs[0], int(options[0]), ceil_mode=True)]
+    def reference(self, args: BlockMeansIn) -> list[Tensor]:
+        return [F.avg_pool2d(args.image, args.side, ceil_mode=True)]
 
-    def outputs(self, inputs: Tensors, options: list[float], needs_grad: list[bool]) -> list[Output]:
-        return [Output(_in_blocks(inputs[0], inputs[0].shape[1], options[0]))]
+    def outputs(self, args: BlockMeansIn) -> list[Output | None]:
+        return [Output(_in_blocks(args.image, args.image.shape[1], args.side))]
 
 
-class BlockMix(CpuOp):
+def _mix_example(draw: Draw, side: int) -> BlockMixIn:
+    ir, vi = draw.image(), draw.image()
+    changes = draw.steps(_in_blocks(ir, 3, side), -8, 8, 1 / 16)
+    changes[:, 2] += 2**-13  # thirds are rounded, so no mix of them may be exactly 0 or 1, where the clamp has a kink
+    return BlockMixIn(ir, vi, changes, side)
+
+
+class BlockMix(Op[BlockMixIn]):
     name = "block_mix"
-    feature_inputs = ()
+    arguments = BlockMixIn
+    results = ("fused",)
+    examples = variants(lambda draw: _mix_example(draw, 4), odd=lambda draw: _mix_example(draw, 3))
 
-    def check(self, inputs: Tensors, options: list[float]) -> None:
-        ir, vi, changes = inputs
-        check_alike(ir=ir, vi=vi)
-        check_shape("changes", changes, _in_blocks(ir, 3, options[0]))
+    def check(self, args: BlockMixIn) -> None:
+        check_alike(ir=args.ir, vi=args.vi)
+        check_option("side", args.side, 1, _LONGEST_SIDE)
+        check_shape("changes", args.changes, _in_blocks(args.ir, 3, args.side))
 
-    def reference(self, inputs: Tensors, options: list[float]) -> Tensors:
-        ir, vi, changes = inputs
+    def reference(self, args: BlockMixIn) -> list[Tensor]:
+        ir, vi, changes, side = args
         ir_change, vi_change, offset = changes.to(ir.dtype).split(1, 1)
         blocks = torch.cat([ir_change + 0.5, vi_change + 0.5, offset - (ir_change + vi_change) / 2], 1).contiguous()
-        maps = F.interpolate(blocks, scale_factor=int(options[0]), mode="bilinear")[:, :, : ir.shape[2], : ir.shape[3]]
+        maps = F.interpolate(blocks, scale_factor=side, mode="bilinear")[:, :, : ir.shape[2], : ir.shape[3]]
         ir_gain, vi_gain, offset = maps.split(1, 1)
         return [offset.addcmul(ir_gain, ir).addcmul_(vi_gain, vi).clamp_(0, 1)]
 
-    def outputs(self, inputs: Tensors, options: list[float], needs_grad: list[bool]) -> list[Output]:
-        return [Output(inputs[0].shape)]
+    def outputs(self, args: BlockMixIn) -> list[Output | None]:
+        return [Output(args.ir.shape)]
 
 
 MEANS, MIX = BlockMeans(), BlockMix()

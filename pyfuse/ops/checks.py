@@ -1,6 +1,7 @@
-"""Argument checks. Kernels trust the shapes that pass them."""
+"""Argument checks. Kernels trust the shapes and options that pass them."""
 
 from collections.abc import Sequence
+from math import inf
 
 from torch import Tensor
 
@@ -10,11 +11,13 @@ from pyfuse.errors import InputError
 def check_map(name: str, tensor: Tensor, smallest_side: int = 1) -> None:
     if not isinstance(tensor, Tensor):
         raise InputError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    if tensor.dim() != 4 or not tensor.is_floating_point():
-        raise InputError(f"{name} must be (N, C, H, W) floats, not {tuple(tensor.shape)} of {tensor.dtype}")
-    if tensor.shape[1] == 0:
+    shape = tensor.shape
+    if len(shape) != 4 or not tensor.is_floating_point():
+        raise InputError(f"{name} must be (N, C, H, W) floats, not {tuple(shape)} of {tensor.dtype}")
+    if shape[1] == 0:
         raise InputError(f"{name} has no channels")
-    check_size(name, tensor, smallest_side)
+    if shape[2] < smallest_side or shape[3] < smallest_side:
+        check_size(name, tensor, smallest_side)
 
 
 def check_size(name: str, tensor: Tensor, smallest_side: int) -> None:
@@ -37,11 +40,34 @@ def check_alike(smallest_side: int = 1, /, **maps: Tensor) -> None:
         check_shape(name, tensor, first.shape)
 
 
-def check_conv(name: str, weight: Tensor, bias: Tensor, shape: Sequence[int]) -> None:
+def out_channels(weight: Tensor) -> int:
+    """Those of a convolution's weight, of which it must have some."""
+    shape = weight.shape
+    if len(shape) != 4 or shape[0] == 0:
+        raise InputError(f"a convolution's weight must be (outputs, inputs, rows, columns), not {tuple(shape)}")
+    return shape[0]
+
+
+def check_conv(name: str, weight: Tensor, bias: Tensor, shape: tuple[int, ...]) -> None:
+    if weight.shape == shape and bias.shape == shape[:1]:
+        return
     if weight.dim() == 4 and weight.shape[1] != shape[1]:
         raise InputError(f"{name} takes {weight.shape[1]} channels, but its input has {shape[1]}")
     check_shape(f"the weight of {name}", weight, shape)
     check_shape(f"the bias of {name}", bias, shape[:1])
+
+
+def check_option(name: str, value: float, low: float, high: float = inf) -> None:
+    """It is finite, and within the bounds."""
+    if not (low <= value <= high and value < inf):
+        raise InputError(
+            f"{name} must be {f'between {low} and {high}' if high < inf else f'{low} or more'}, not {value}"
+        )
+
+
+def check_positive(name: str, value: float) -> None:
+    if not 0 < value < inf:
+        raise InputError(f"{name} must be positive, not {value}")
 
 
 def as_batch(picture: Tensor, name: str) -> Tensor:

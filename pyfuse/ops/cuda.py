@@ -43,7 +43,7 @@ class Runtime:
         return self._cards[device]
 
     def selecting(self, device: torch.device) -> AbstractContextManager[Any]:
-        return torch.cuda.device(device)
+        return torch.cuda.device(device.index)
 
     def stream(self, device: torch.device) -> int:
         return torch.cuda.current_stream(device).cuda_stream

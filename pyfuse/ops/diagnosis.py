@@ -7,8 +7,7 @@ import torch
 from pyfuse.errors import BackendError
 from pyfuse.ops import cuda, first_use
 from pyfuse.ops.backend import current_backend
-from pyfuse.ops.cpu_op import CpuOp
-from pyfuse.ops.examples import EXAMPLES
+from pyfuse.ops.examples import OPS
 from pyfuse.ops.extension import extension, instruction_set, instruction_sets
 
 
@@ -54,11 +53,10 @@ def cuda_kernels(device: torch.device, name: str) -> Finding:
     """Runs the first-use check of every op, in every type and tuned width that the card holds."""
     checks = [
         (op.name, device, dtype, channels)
-        for op in dict.fromkeys(example.op for example in EXAMPLES.values())
-        if not isinstance(op, CpuOp)
-        for dtype in (cuda.DTYPES if op.differentiable is None else cuda.DTYPES[:1])
+        for op in OPS.values()
+        for dtype in (cuda.DTYPES if op.cuda_dtypes == cuda.DTYPES else op.cuda_dtypes[:1])
         for channels in ((16, 32) if op.multiplies else (16,))
-        if op.name != "hpdcb" or first_use.fits_hpdcb(device, dtype, channels)
+        if not op.name.endswith("hpdcb") or first_use.fits_hpdcb(device, dtype, channels)
     ]
     if troubles := [found for found in dict.fromkeys(first_use.trouble(*check) for check in checks) if found]:
         return Finding("GPU", f"{name}: {'; '.join(troubles)}", healthy=current_backend() == "reference")

@@ -57,11 +57,6 @@ def constant_when_compiled(function: Function) -> Function:
     return function
 
 
-@constant_when_compiled
-def has_bfloat16() -> bool:
-    return hasattr(getattr(extension(), instruction_set()), "bfloat16_hpdcb_forward")
-
-
 @contextmanager
 def use_instruction_set(name: str | None) -> Iterator[None]:
     global _forced_instruction_set
@@ -72,10 +67,8 @@ def use_instruction_set(name: str | None) -> Iterator[None]:
         _forced_instruction_set = previous
 
 
-def launch(
-    kernel: str, tensors: Sequence[list[torch.Tensor] | bytes], options: Sequence[float], few_channels: bool
-) -> None:
-    """Runs a kernel on lists of tensors, or what `read_plain` made of one, in the order of csrc/common/ops.h."""
+def launch(kernel: str, tensors: Sequence[list[torch.Tensor]], options: Sequence[float], few_channels: bool) -> None:
+    """Runs a CPU kernel on lists of tensors and on options, each in the order of csrc/arguments.h."""
     # OpenMP's threads do not survive a fork, and a child that waits for them hangs.
     threads = 1 if is_forked() else torch.get_num_threads()
     getattr(getattr(extension(), instruction_set(few_channels)), kernel)(*tensors, options, threads)

@@ -1,4 +1,4 @@
-"""Plain-PyTorch filters that the references share."""
+"""Plain-PyTorch filters and arithmetic that the references share."""
 
 from collections.abc import Sequence
 from math import exp
@@ -20,6 +20,11 @@ def convolve_padded(
     rows, columns = padding
     padded = F.pad(x, (columns, columns, rows, rows), mode="replicate")
     return F.conv2d(padded, weight, bias, dilation=dilation, groups=groups)
+
+
+def conv_flops(x: Tensor, weight: Tensor) -> int:
+    """Of a convolution that keeps the size of `x`."""
+    return 2 * x.shape[0] * x.shape[2] * x.shape[3] * weight.numel()
 
 
 def neighbours(padded: Tensor) -> list[Tensor]:
@@ -74,3 +79,16 @@ def along(x: Tensor, taps: Sequence[float] | Sequence[Tensor], axis: int, stride
 
 def separable(x: Tensor, taps: Sequence[float]) -> Tensor:
     return along(along(x, taps, -2), taps, -1)
+
+
+def root(square: Tensor) -> Tensor:
+    """A square root whose slope at 0 is 0."""
+    if not square.requires_grad:
+        return square.sqrt()
+    zero = square == 0
+    return square.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
+
+
+def quotient(top: Tensor, bottom: Tensor) -> Tensor:
+    """`top / bottom`, or `top` where that would divide by 0: for places that the caller goes on to replace."""
+    return top / bottom.masked_fill(bottom == 0, 1)

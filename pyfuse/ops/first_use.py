@@ -2,15 +2,22 @@
 
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from pyfuse.errors import BackendError
 from pyfuse.ops import cuda
+from pyfuse.ops.dispatch import OPS
+from pyfuse.ops.draw import Example, upstream
 from pyfuse.ops.extension import constant_when_compiled
 
-# A wrong kernel is off by about 1. Rounding to 8 or 11 bits flips a few ReLUs, which moves gradients by up to 0.1.
-_TOLERANCE, _FLOAT32_TOLERANCE = 0.25, 1e-3
+# The error allowed in each element, as a share of its own size plus its tensor's typical size. The examples' inputs
+# are exact in every type and no rounding flips a ReLU, so a few roundings are enough. TF32 has float16's bits.
+_TOLERANCES = {torch.bfloat16: 2**-6, torch.float16: 2**-8}
+_FULL_PRECISION_TOLERANCE = 2**-12
+_SHAPE = (13, 19)
 
 _verdicts: dict[tuple[str, torch.device, torch.dtype, int, bool], str] = {}
 _announced: set[str] = set()
@@ -46,30 +53,74 @@ def fits_hpdcb(device: torch.device, dtype: torch.dtype, channels: int) -> bool:
         return True  # `trouble` is asked next, and gives the cause
 
 
-def _compare(op: str, device: torch.device, dtype: torch.dtype, channels: int, tf32: bool) -> str:
-    from pyfuse.ops.examples import EXAMPLES  # which imports every op
-
-    example = EXAMPLES[op]
-    options = [float(option) for option in example.options]
-    inputs = example.inputs((2, channels, 13, 19), device=device, dtype=dtype)
-    exact = [x.detach().to("cpu", torch.float64).requires_grad_(x.requires_grad) for x in inputs]
-    subject = f"the CUDA {op} kernel for {channels} channels of {dtype} on {device}"
+@constant_when_compiled
+def has_tensor_cores(device: torch.device) -> bool:
+    """Those of sm_80 and later, which are the ones that the kernels use."""
     try:
-        got = _with_gradients(list(example.op.run_kernels(inputs, options)), inputs)
-    except torch.OutOfMemoryError:
-        raise  # which says nothing about the kernel
-    except RuntimeError as error:
-        return f"{subject} failed ({error}); please report this with the output of `pyfuse doctor`"
-    want = _with_gradients(list(example.op.reference(exact, options)), exact)
-    tolerance = _FLOAT32_TOLERANCE if dtype == torch.float32 and not (tf32 and example.op.multiplies) else _TOLERANCE
-    if all((a - b).norm() <= tolerance * b.norm() for a, b in zip(got, want, strict=True)):
+        return bool(cuda.runtime.card(device).tensor_cores)
+    except BackendError:
+        return True  # `trouble` is asked next, and gives the cause
+
+
+@constant_when_compiled
+def unwritten(op: str, trains: bool) -> str:
+    try:
+        module = cuda.runtime.module()
+    except BackendError:
         return ""
-    return f"{subject} disagrees with its reference; please report this with the output of `pyfuse doctor`"
+    backward = OPS[op].kernels.backward_op is not None
+    return "" if hasattr(module, f"{op}_{'backward' if backward else 'forward'}") else "unwritten"
 
 
-def _with_gradients(outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    from pyfuse.ops.examples import upstream
+def _compare(name: str, device: torch.device, dtype: torch.dtype, channels: int, tf32: bool) -> str:
+    op, subject = OPS[name], f"the CUDA {name} kernel for {channels} channels of {dtype} on {device}"
+    precision = torch.float16 if dtype == torch.float32 and tf32 and op.multiplies else dtype
+    tolerance = _TOLERANCES.get(precision, _FULL_PRECISION_TOLERANCE)
+    for draw in op.examples.values():
+        example = Example(op, draw)
+        inputs = example.inputs((2, channels, *_SHAPE), device, dtype if dtype.is_floating_point else torch.float32)
+        args = example.arguments(inputs)
+        if op.cuda_limit(args):
+            continue
+        try:
+            got = _from_kernels(example, args)
+        except torch.OutOfMemoryError:
+            raise  # which says nothing about the kernel
+        except RuntimeError as error:
+            return f"{subject} failed ({error}); please report this with the output of `pyfuse doctor`"
+        if not all(_agree(a, b, tolerance) for a, b in zip(got, _from_reference(example, inputs), strict=True)):
+            return f"{subject} disagrees with its reference; please report this with the output of `pyfuse doctor`"
+    return ""
 
-    wanted = [x for x in inputs if x.requires_grad]
-    gradients = torch.autograd.grad(outputs, wanted, upstream(outputs)) if wanted else ()
-    return [x.detach().to("cpu", torch.float64) for x in (*outputs, *gradients)]
+
+@torch.no_grad()
+def _from_kernels(example: Example, args: Any) -> list[Tensor]:
+    """The results and then the gradients.
+
+    They are found without autograd, whose one thread for the device may be the very one that waits for this check.
+    """
+    op, kernels = example.op, example.op.kernels
+    needs_grad = [x is not None and x.requires_grad for x in args[: kernels.tensor_count]]
+    outputs = kernels.forward(args, op.extras_for(needs_grad))
+    found = [y for y in outputs[: len(kernels.result_names)] if y is not None]
+    if any(needs_grad):
+        grads = [*upstream(found), *[None] * (len(kernels.result_names) - len(found))]
+        found += [x for x in op.gradients(args, kernels.to_save(args, outputs), grads, needs_grad) if x is not None]
+    return [x.to("cpu", torch.float64) for x in found]
+
+
+def _from_reference(example: Example, inputs: list[Tensor]) -> list[Tensor]:
+    """The same in float64 on the CPU, where autograd runs in the calling thread."""
+    exact = [
+        x.detach().to("cpu", torch.float64 if x.is_floating_point() else x.dtype).requires_grad_(x.requires_grad)
+        for x in inputs
+    ]
+    found = example.op.reference(example.arguments(exact))
+    if wanted := [x for x in exact if x.requires_grad]:
+        pairs = [(y, grad) for y, grad in zip(found, upstream(found), strict=True) if y.requires_grad]
+        found += torch.autograd.grad([y for y, _ in pairs], wanted, [grad for _, grad in pairs])
+    return [x.detach().double() for x in found]
+
+
+def _agree(got: Tensor, want: Tensor, tolerance: float) -> bool:
+    return bool(((got - want).abs() <= tolerance * (want.abs() + want.square().mean().sqrt())).all())

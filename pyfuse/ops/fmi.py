@@ -4,17 +4,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pyfuse.ops.checks import check_size
-from pyfuse.ops.filters import neighbours
-from pyfuse.ops.metric_op import MetricOp, quotient
+from pyfuse.ops.draw import variants
+from pyfuse.ops.filters import neighbours, quotient
+from pyfuse.ops.triple_sums import Triples, TripleSums
 
 _WINDOWS_AT_ONCE = 4096
 
 
 def mean_information(features: Tensor) -> Tensor:
     """The mean over windows and both sources, (N,), for three feature images, (N, 3, H, W)."""
-    check_size("features", features, 3)
-    return OP([features])[0][:, 0] / ((features.shape[2] - 2) * (features.shape[3] - 2))
+    return OP(Triples(features))[0][:, 0] / ((features.shape[2] - 2) * (features.shape[3] - 2))
 
 
 def _entropy(mass: Tensor) -> Tensor:
@@ -39,11 +38,17 @@ def _information(source: Tensor, fused: Tensor) -> Tensor:
     return information.masked_fill((source == fused).all(-1) | flat.all(0), 1)
 
 
-class FmiSum(MetricOp):
+class FmiSum(TripleSums[Triples]):
     name = "fmi_sum"
+    arguments = Triples
     sums = 1
+    margin = 2
+    examples = variants(lambda draw: Triples(draw.triple()))
 
-    def terms(self, images: Tensor, options: list[float]) -> list[Tensor]:
+    def window(self, args: Triples) -> int:
+        return 3
+
+    def terms(self, images: Tensor, args: Triples) -> list[Tensor]:
         rows, bands = max(1, _WINDOWS_AT_ONCE // images.shape[3]), []
         for top in range(0, images.shape[2] - 2, rows):  # in bands, since each window holds 100 numbers
             shifted = neighbours(images[:, :, top : top + rows + 2])

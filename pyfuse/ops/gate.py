@@ -1,40 +1,54 @@
 """Applies CMFC's gates: BCMFIFuse, eqs. 4 and 5."""
 
+from typing import NamedTuple
+
 from torch import Tensor
 
 from pyfuse.ops.checks import check_map, check_shape
+from pyfuse.ops.draw import variants
 from pyfuse.ops.memory import Output, feature_map
-from pyfuse.ops.native_op import NativeOp, Tensors
+from pyfuse.ops.op import Op
 from pyfuse.ops.pool import Pooled, Poolings
 
 
 def gate(x: Tensor, channel: Tensor, spatial: Tensor) -> Tensor:
     """`(channel + spatial) * x`, for a channel gate (N, C) and a spatial gate (N, 1, H, W)."""
-    return OP([x, channel, spatial])[0]
+    return OP(Gated(x, channel, spatial))[0]
 
 
 def pooled_gate(x: Tensor, channel: Tensor, spatial: Tensor) -> tuple[Tensor, Poolings]:
-    y, *poolings = POOLED([x, channel, spatial])
+    """The gated map and its poolings, from one pass unless they need a gradient."""
+    y, *poolings = POOLED(Gated(x, channel, spatial))
     return y, Poolings(*poolings)
 
 
-class Gate(NativeOp):
+class Gated(NamedTuple):
+    x: Tensor
+    channel: Tensor
+    """(N, C)"""
+    spatial: Tensor
+    """(N, 1, H, W)"""
+
+
+class Gate(Op[Gated]):
     name = "gate"
-    over_channels = True
+    arguments = Gated
+    feature_maps = ("x",)
+    most_cuda_channels = 256
+    examples = variants(lambda draw: Gated(draw.features(), *draw.gates()))
 
-    def check(self, inputs: Tensors, options: list[float]) -> None:
-        x, channel, spatial = inputs
-        check_map("x", x)
-        check_shape("the channel gate", channel, x.shape[:2])
-        check_shape("the spatial gate", spatial, (x.shape[0], 1, *x.shape[2:]))
+    def check(self, args: Gated) -> None:
+        check_map("x", args.x)
+        batch, channels, height, width = args.x.shape
+        check_shape("the channel gate", args.channel, (batch, channels))
+        check_shape("the spatial gate", args.spatial, (batch, 1, height, width))
 
-    def reference(self, inputs: Tensors, options: list[float]) -> Tensors:
-        x, channel, spatial = inputs
-        return [x * (channel[:, :, None, None] + spatial)]
+    def reference(self, args: Gated) -> list[Tensor]:
+        return [args.x * (args.channel[:, :, None, None] + args.spatial)]
 
-    def outputs(self, inputs: Tensors, options: list[float], needs_grad: list[bool]) -> list[Output]:
-        return [feature_map(inputs[0], inputs[0].shape[1])]
+    def outputs(self, args: Gated) -> list[Output | None]:
+        return [feature_map(args.x, args.x.shape[1])]
 
 
 OP = Gate()
-POOLED = Pooled(OP, "pooled_gate")
+POOLED = Pooled(OP)

@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pyfuse.ops.filters import neighbours, sobel
-from pyfuse.ops.metric_op import MetricOp, quotient, root
+from pyfuse.ops.checks import check_option, check_positive
+from pyfuse.ops.draw import variants
+from pyfuse.ops.filters import neighbours, quotient, root, sobel
+from pyfuse.ops.triple_sums import TripleSums
 
 PLAIN, QABF, NABF = 1, 2, 4
 
@@ -34,7 +36,14 @@ def gradient_sums(images: Tensor, divisor: float, tie: float, parts: int) -> Gra
     A `tie` of 0 gives the corrected Qabf and Nabf. Otherwise equal strengths score `tie` times that strength,
     orientations do not wrap, and Nabf has no weights, as in the tool boxes.
     """
-    return Gradients(*OP([images], divisor, tie, parts)[0].unbind(1))
+    return Gradients(*OP(GradientSumsIn(images, divisor, tie, parts))[0].unbind(1))
+
+
+class GradientSumsIn(NamedTuple):
+    images: Tensor
+    divisor: float
+    tie: float
+    parts: int
 
 
 def _plain(fused: Tensor) -> list[Tensor]:
@@ -93,12 +102,24 @@ def _nabf(images: Tensor, weighted: bool) -> list[Tensor]:
     return [((1 - kept) * weights * (fused > sources).all(1, keepdim=True)).sum(1), weights.sum(1)]
 
 
-class GradientSums(MetricOp):
+class GradientSums(TripleSums[GradientSumsIn]):
     name = "gradient_sums"
+    arguments = GradientSumsIn
     sums = len(Gradients._fields)
+    margin = 1
+    examples = variants(
+        lambda draw: GradientSumsIn(draw.triple(), divisor=1.0, tie=0.0, parts=PLAIN + QABF + NABF),
+        matlab=lambda draw: GradientSumsIn(draw.triple(), divisor=255.0, tie=1.0, parts=PLAIN + QABF + NABF),
+    )
 
-    def terms(self, images: Tensor, options: list[float]) -> list[Tensor]:
-        divisor, tie, parts = options[0], options[1], int(options[2])
+    def check(self, args: GradientSumsIn) -> None:
+        super().check(args)
+        check_positive("divisor", args.divisor)
+        check_option("tie", args.tie, 0)
+        check_option("parts", args.parts, 0, PLAIN + QABF + NABF)
+
+    def terms(self, images: Tensor, args: GradientSumsIn) -> list[Tensor]:
+        _, divisor, tie, parts = args
         if divisor != 1:
             images = images / images.new_full((), divisor)  # a GPU would multiply by a number's rounded inverse
         nothing = images.new_zeros(len(images), 1, 1)

@@ -29,10 +29,6 @@ class Output(NamedTuple):
         return strides
 
 
-UNUSED = Output((0,))
-"""Holds the place of an output that nobody needs. The kernel sees a null pointer and skips it."""
-
-
 def feature_map(like: Tensor, channels: int, dtype: torch.dtype | None = None) -> Output:
     return Output((like.shape[0], channels, like.shape[2], like.shape[3]), True, dtype)
 
@@ -49,6 +45,13 @@ def allocate(output: Output, like: Tensor) -> Tensor:
         return like.new_empty_strided(output.shape, strides, dtype=dtype)
     # Page faults on a fresh feature map cost more than most kernels that fill it.
     return torch.frombuffer(extension().Buffer(count * dtype.itemsize), dtype=dtype).as_strided_(output.shape, strides)
+
+
+def laid_out(tensor: Tensor, output: Output) -> Tensor:
+    """As the kernel wrote it, which a hook that offloads saved tensors need not keep."""
+    if list(tensor.stride()) == _layout(output)[1] and tensor.storage_offset() == 0:
+        return tensor
+    return allocate(output, tensor).copy_(tensor)
 
 
 def allocate_fake(output: Output, like: Tensor) -> Tensor:

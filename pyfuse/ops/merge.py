@@ -9,54 +9,79 @@ from torch import Tensor
 
 from pyfuse.ops import conv3x3, gate
 from pyfuse.ops.checks import check_alike, check_conv
-from pyfuse.ops.conv3x3 import Conv
+from pyfuse.ops.conv3x3 import Conv, Conv3x3In
+from pyfuse.ops.draw import Draw, variants
+from pyfuse.ops.filters import conv_flops
+from pyfuse.ops.gate import Gated
 from pyfuse.ops.memory import Output, feature_map
-from pyfuse.ops.native_op import NativeOp, Tensors
-
-
-class Gated(NamedTuple):
-    features: Tensor
-    channel: Tensor
-    """(N, C)"""
-    spatial: Tensor
-    """(N, 1, H, W)"""
+from pyfuse.ops.op import Op
 
 
 def merge(ir: Gated, vi: Gated, channel_conv: Conv, spatial_conv: Conv) -> Tensor:
     """The mean of two 1x1 convolutions: over both channel-gated maps, and over both spatially gated ones."""
-    return OP([*ir, *vi, *channel_conv, *spatial_conv])[0]
+    return OP(MergeIn(*ir, *vi, *channel_conv, *spatial_conv))[0]
 
 
-def _merged(inputs: Tensors, conv: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Tensors:
-    sources = Gated(*inputs[:3]), Gated(*inputs[3:6])
-    by_channel = torch.cat([s.features * s.channel[:, :, None, None] for s in sources], 1)
-    by_position = torch.cat([s.features * s.spatial for s in sources], 1)
-    return [(conv(by_channel, inputs[6], inputs[7]) + conv(by_position, inputs[8], inputs[9])) / 2]
+class MergeIn(NamedTuple):
+    ir: Tensor
+    ir_channel: Tensor
+    ir_spatial: Tensor
+    vi: Tensor
+    vi_channel: Tensor
+    vi_spatial: Tensor
+    channel_weight: Tensor
+    channel_bias: Tensor
+    spatial_weight: Tensor
+    spatial_bias: Tensor
 
 
-class Merge(NativeOp):
+def _sources(args: MergeIn) -> tuple[Gated, Gated]:
+    return Gated(args.ir, args.ir_channel, args.ir_spatial), Gated(args.vi, args.vi_channel, args.vi_spatial)
+
+
+def _merged(args: MergeIn, conv: Callable[[Tensor, Tensor, Tensor], Tensor]) -> list[Tensor]:
+    by_channel = torch.cat([source.x * source.channel[:, :, None, None] for source in _sources(args)], 1)
+    by_position = torch.cat([source.x * source.spatial for source in _sources(args)], 1)
+    first = conv(by_channel, args.channel_weight, args.channel_bias)
+    return [(first + conv(by_position, args.spatial_weight, args.spatial_bias)) / 2]
+
+
+def _example(draw: Draw) -> MergeIn:
+    ir, vi = (Gated(draw.features(), *draw.gates()) for _ in range(2))
+    channel_conv, spatial_conv = (draw.conv(draw.channels, 2 * draw.channels, 1, 1) for _ in range(2))
+    return MergeIn(*ir, *vi, *channel_conv, *spatial_conv)
+
+
+class Merge(Op[MergeIn]):
     name = "merge"
-    over_channels = True
+    arguments = MergeIn
+    feature_maps = ("ir", "vi")
     multiplies = True
-    feature_inputs = (0, 3)
+    most_cuda_channels = 32
+    examples = variants(_example)
 
-    def check(self, inputs: Tensors, options: list[float]) -> None:
-        check_alike(ir=inputs[0], vi=inputs[3])
-        gate.OP.check(inputs[:3], options)
-        gate.OP.check(inputs[3:6], options)
-        channels = inputs[0].shape[1]
-        for weight, bias in (inputs[6:8], inputs[8:]):
-            check_conv("FFB's 1x1 convolution", weight, bias, (channels, 2 * channels, 1, 1))
+    def check(self, args: MergeIn) -> None:
+        check_alike(ir=args.ir, vi=args.vi)
+        for source in _sources(args):
+            gate.OP.check(source)
+        shape = (args.ir.shape[1], 2 * args.ir.shape[1], 1, 1)
+        check_conv("FFB's 1x1 convolution", args.channel_weight, args.channel_bias, shape)
+        check_conv("FFB's 1x1 convolution", args.spatial_weight, args.spatial_bias, shape)
 
-    def reference(self, inputs: Tensors, options: list[float]) -> Tensors:
-        return _merged(inputs, F.conv2d)
+    def reference(self, args: MergeIn) -> list[Tensor]:
+        return _merged(args, F.conv2d)
 
-    def untuned(self, inputs: Tensors, options: list[float]) -> Tensors:
-        dtype = inputs[0].dtype
-        return _merged(inputs, lambda x, weight, bias: conv3x3.OP.run([x.to(dtype), weight, bias], [1, 1])[0])
+    def composed(self, args: MergeIn) -> list[Tensor]:
+        def conv(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+            return conv3x3.OP(Conv3x3In(x.to(args.ir.dtype), weight, bias, None, slope=1.0, dilation=1))[0]
 
-    def outputs(self, inputs: Tensors, options: list[float], needs_grad: list[bool]) -> list[Output]:
-        return [feature_map(inputs[0], inputs[0].shape[1])]
+        return _merged(args, conv)
+
+    def outputs(self, args: MergeIn) -> list[Output | None]:
+        return [feature_map(args.ir, args.ir.shape[1])]
+
+    def flops(self, args: MergeIn) -> int:
+        return conv_flops(args.ir, args.channel_weight) + conv_flops(args.ir, args.spatial_weight)
 
 
 OP = Merge()

@@ -1,16 +1,19 @@
 """Filtering that keeps every second row and column, for the metrics' pyramids and wavelets."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pyfuse.errors import InputError
 from pyfuse.ops.checks import check_size
+from pyfuse.ops.draw import variants
 from pyfuse.ops.filters import along
 from pyfuse.ops.memory import Output
-from pyfuse.ops.metric_op import MetricOp
-from pyfuse.ops.native_op import Tensors
+from pyfuse.ops.op import Op
+from pyfuse.ops.triple_sums import LEVEL_DTYPES
 
 _uploaded: dict[tuple[object, torch.device], Tensor] = {}
 
@@ -21,7 +24,7 @@ def shrink(images: Tensor, filters: Sequence[Sequence[float]], cover: bool = Fal
     The results are tiled: the filter across picks the row of tiles, and the filter down picks the column.
     With `cover`, a last row or column that no output would reach is repeated, to give one more.
     """
-    return OP([images, _on_device(tuple(map(tuple, filters)), images.device)], cover)[0]
+    return OP(ShrinkIn(images, _on_device(tuple(map(tuple, filters)), images.device), cover))[0]
 
 
 def _on_device(filters: tuple[tuple[float, ...], ...], device: torch.device) -> Tensor:
@@ -34,21 +37,38 @@ def _on_device(filters: tuple[tuple[float, ...], ...], device: torch.device) -> 
     return _uploaded[filters, device]
 
 
-class Shrink(MetricOp):
+class ShrinkIn(NamedTuple):
+    images: Tensor
+    filters: Tensor
+    cover: bool
+
+
+class Shrink(Op[ShrinkIn]):
     name = "shrink"
+    arguments = ShrinkIn
+    results = ("images",)
+    differentiable = ()
+    cpu_dtypes = cuda_dtypes = LEVEL_DTYPES
+    margin = 2
+    examples = variants(lambda draw: ShrinkIn(draw.triple(), draw.steps((2, 4), 1, 4, 1), cover=True))
 
-    def check(self, inputs: Tensors, options: list[float]) -> None:
-        check_size("images", inputs[0], inputs[1].shape[1] - int(options[0]))
+    def check(self, args: ShrinkIn) -> None:
+        images, filters, cover = args
+        if images.dim() != 4:
+            raise InputError(f"images must have shape (N, C, H, W), not {tuple(images.shape)}")
+        if filters.dim() != 2 or filters.shape[0] < 1 or filters.shape[1] < 2:
+            raise InputError(f"filters must be one or more rows of two or more taps, not {tuple(filters.shape)}")
+        check_size("images", images, filters.shape[1] - int(cover))
 
-    def reference(self, inputs: Tensors, options: list[float]) -> Tensors:
-        images, filters = (x.double() for x in inputs)
-        padded = F.pad(images, (0, 1, 0, 1), mode="replicate") if options[0] else images
+    def reference(self, args: ShrinkIn) -> list[Tensor]:
+        images, filters = args.images.double(), args.filters.double()
+        padded = F.pad(images, (0, 1, 0, 1), mode="replicate") if args.cover else images
         halves = [along(padded, down.unbind(), -2, 2) for down in filters]
         return [torch.cat([torch.cat([along(x, across.unbind(), -1, 2) for x in halves], 3) for across in filters], 2)]
 
-    def outputs(self, inputs: Tensors, options: list[float], needs_grad: list[bool]) -> list[Output]:
-        images, (count, taps) = inputs[0], inputs[1].shape
-        sides = [count * ((side + int(options[0]) - taps) // 2 + 1) for side in images.shape[2:]]
+    def outputs(self, args: ShrinkIn) -> list[Output | None]:
+        images, (count, taps) = args.images, args.filters.shape
+        sides = [count * ((side + int(args.cover) - taps) // 2 + 1) for side in images.shape[2:]]
         return [Output((*images.shape[:2], *sides), dtype=torch.float64)]
 
 

@@ -1,13 +1,14 @@
 """Structural similarity (Wang et al. 2004) over valid 11x11 Gaussian windows of sigma 1.5."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from pyfuse.errors import InputError
-from pyfuse.ops.checks import check_alike
+from pyfuse.ops.checks import check_option, check_positive
+from pyfuse.ops.draw import Draw, variants
 from pyfuse.ops.filters import gaussian_means
-from pyfuse.ops.loss_op import LossOp
-from pyfuse.ops.native_op import Tensors
+from pyfuse.ops.plane_loss import PlaneLoss
 
 WINDOW = 11
 # Below this, float32 rounding alone would choose between two flat windows. One grey level squared is 1.5e-5.
@@ -16,16 +17,32 @@ VARIANCE_TIE = 1e-6
 
 def plane_ssim(x: Tensor, y: Tensor, data_range: float = 1.0, luminance: bool = True) -> Tensor:
     """Mean SSIM of each plane, (N, C). Without `luminance`, only its contrast and structure factor."""
-    check_alike(WINDOW, x=x, y=y)
-    if not data_range > 0:
-        raise InputError(f"data_range must be positive, not {data_range}")
-    return SSIM([x, y], data_range, luminance)[0]
+    return SSIM(SsimIn(x, y, float(data_range), luminance))[0]
 
 
 def plane_selected_ssim(fused: Tensor, ir: Tensor, vi: Tensor) -> Tensor:
     """Mean SSIM of each plane with whichever source has the larger variance, window by window."""
-    check_alike(WINDOW, fused=fused, ir=ir, vi=vi)
-    return SELECTED_SSIM([fused, ir, vi], VARIANCE_TIE)[0]
+    return SELECTED_SSIM(SelectedSsimIn(fused, ir, vi, VARIANCE_TIE))[0]
+
+
+class SsimIn(NamedTuple):
+    x: Tensor
+    y: Tensor
+    data_range: float
+    luminance: bool
+
+
+class SelectedSsimIn(NamedTuple):
+    fused: Tensor
+    ir: Tensor
+    vi: Tensor
+    tie: float
+
+
+def _flops_of_means(image: Tensor) -> int:
+    """Of `gaussian_means`, which filters across and then down."""
+    batch, channels, height, width = image.shape
+    return 2 * WINDOW * batch * channels * (2 * height - WINDOW + 1) * (width - WINDOW + 1)
 
 
 def _moments(image: Tensor) -> tuple[Tensor, Tensor]:
@@ -44,20 +61,50 @@ def _similarity(
     return structure * (2 * mean_x * mean_y + c1) / (mean_x * mean_x + mean_y * mean_y + c1)
 
 
-class Ssim(LossOp):
+class Ssim(PlaneLoss[SsimIn]):
     name = "ssim"
-    differentiable = (0, 1)
+    arguments = SsimIn
+    differentiable = ("x", "y")
+    extras = saved = ("x_gradient", "y_gradient")
+    margin = WINDOW - 1
+    examples = variants(
+        lambda draw: SsimIn(draw.image(), draw.image(), data_range=1.0, luminance=True),
+        structure=lambda draw: SsimIn(draw.image(), draw.image(), data_range=2.0, luminance=False),
+    )
 
-    def definition(self, inputs: Tensors, options: list[float]) -> Tensor:
-        (x, y), (data_range, luminance) = inputs, options
-        return _similarity(_moments(x), _moments(y), x * y, data_range, luminance != 0)
+    def check(self, args: SsimIn) -> None:
+        super().check(args)
+        check_positive("data_range", args.data_range)
+
+    def definition(self, args: SsimIn) -> Tensor:
+        return _similarity(_moments(args.x), _moments(args.y), args.x * args.y, args.data_range, args.luminance)
+
+    def flops(self, args: SsimIn) -> int:
+        return 5 * _flops_of_means(args.x)
 
 
-class SelectedSsim(LossOp):
+def _selected_example(draw: Draw) -> SelectedSsimIn:
+    """Each source has the larger variance in one half of the image."""
+    fused, ir, vi = draw.image(), draw.image(), draw.image()
+    ir[..., draw.width // 2 :] /= 4
+    return SelectedSsimIn(fused, ir, vi / 2, VARIANCE_TIE)
+
+
+class SelectedSsim(PlaneLoss[SelectedSsimIn]):
     name = "selected_ssim"
+    arguments = SelectedSsimIn
+    margin = WINDOW - 1
+    examples = variants(_selected_example)
 
-    def definition(self, inputs: Tensors, options: list[float]) -> Tensor:
-        (fused, ir, vi), (tie,) = inputs, options
+    def check(self, args: SelectedSsimIn) -> None:
+        super().check(args)
+        check_option("tie", args.tie, 0)
+
+    def flops(self, args: SelectedSsimIn) -> int:
+        return 8 * _flops_of_means(args.fused)
+
+    def definition(self, args: SelectedSsimIn) -> Tensor:
+        fused, ir, vi, tie = args
         of_fused, of_ir, of_vi = _moments(fused), _moments(ir), _moments(vi)
         lead = of_vi[1] - of_ir[1]
         with_ir = _similarity(of_fused, of_ir, fused * ir, 1.0, True)

@@ -1,14 +1,17 @@
 """VIF, SSIM and MEF-SSIM of a triple of 0-255 images, over valid windows."""
 
 from math import inf, pi
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from pyfuse.errors import InputError
-from pyfuse.ops.checks import check_size
-from pyfuse.ops.filters import gaussian_taps, separable
-from pyfuse.ops.metric_op import MetricOp, quotient
+from pyfuse.ops.checks import check_positive
+from pyfuse.ops.draw import variants
+from pyfuse.ops.filters import gaussian_taps, quotient, separable
+from pyfuse.ops.op import In
+from pyfuse.ops.triple_sums import Triples, TripleSums
 
 EPSILON = 2.0**-52
 
@@ -18,10 +21,7 @@ def vif_sums(images: Tensor, side: int, capped: bool) -> Tensor:
 
     The window is a Gaussian of sigma `side / 5`, for a side up to 17. `capped` saturates products at 255.
     """
-    if side not in range(1, 18, 2):
-        raise InputError(f"side must be odd and at most 17, not {side}")
-    check_size("images", images, side)
-    return VIF([images], side, capped)[0]
+    return VIF(VifSumsIn(images, side, capped))[0]
 
 
 def ssim_means(images: Tensor, box: bool, data_range: float) -> Tensor:
@@ -29,17 +29,29 @@ def ssim_means(images: Tensor, box: bool, data_range: float) -> Tensor:
 
     The window is an 11x11 Gaussian of sigma 1.5, or a 7x7 `box` with sample variances.
     """
-    return _mean(SSIM, images, 7 if box else 11, box, data_range)
+    return _mean(SSIM, SsimSumsIn(images, box, data_range))
 
 
 def mef_ssim(images: Tensor) -> Tensor:
     """Ma, Zeng and Wang (2015), (N,): the structure that the fusion shares with an ideal blend of the sources."""
-    return _mean(MEF_SSIM, images, 11)[:, 0]
+    return _mean(MEF_SSIM, Triples(images))[:, 0]
 
 
-def _mean(op: MetricOp, images: Tensor, side: int, *options: float) -> Tensor:
-    check_size("images", images, side)
-    return op([images], *options)[0] / ((images.shape[2] - side + 1) * (images.shape[3] - side + 1))
+class VifSumsIn(NamedTuple):
+    images: Tensor
+    side: int
+    capped: bool
+
+
+class SsimSumsIn(NamedTuple):
+    images: Tensor
+    box: bool
+    data_range: float
+
+
+def _mean(op: TripleSums[In], args: In) -> Tensor:
+    (sums,), images, halo = op(args), args[0], op.window(args) - 1
+    return sums.div((images.shape[2] - halo) * (images.shape[3] - halo))
 
 
 def _moments(images: Tensor, taps: list[float], cap: float = inf) -> tuple[Tensor, Tensor, Tensor]:
@@ -49,12 +61,23 @@ def _moments(images: Tensor, taps: list[float], cap: float = inf) -> tuple[Tenso
     return means, raw[:, :3] - means * means, raw[:, 3:] - means[:, :2] * means[:, 2:]
 
 
-class VifSums(MetricOp):
+class VifSums(TripleSums[VifSumsIn]):
     name = "vif_sums"
+    arguments = VifSumsIn
     sums = 4
+    margin = 16
+    examples = variants(lambda draw: VifSumsIn(draw.triple(), side=17, capped=False))
 
-    def terms(self, images: Tensor, options: list[float]) -> list[Tensor]:
-        side, capped = int(options[0]), options[1]
+    def window(self, args: VifSumsIn) -> int:
+        return args.side
+
+    def check(self, args: VifSumsIn) -> None:
+        if not (1 <= args.side <= 17 and args.side % 2 == 1):
+            raise InputError(f"side must be odd and at most 17, not {args.side}")
+        super().check(args)
+
+    def terms(self, images: Tensor, args: VifSumsIn) -> list[Tensor]:
+        _, side, capped = args
         _, variances, both = _moments(images, gaussian_taps(side, side / 5), 255 if capped else inf)
         sources, fused = variances[:, :2].masked_fill(variances[:, :2] < 1e-10, 0), variances[:, 2:].relu()
         gain = both / (sources + 1e-10) * ((sources > 0) & (fused >= 1e-10) & (both > 0))
@@ -62,12 +85,22 @@ class VifSums(MetricOp):
         return [*(gain * gain * sources / (noise + 2)).log1p().unbind(1), *(sources / 2).log1p().unbind(1)]
 
 
-class SsimSums(MetricOp):
+class SsimSums(TripleSums[SsimSumsIn]):
     name = "ssim_sums"
+    arguments = SsimSumsIn
     sums = 4
+    margin = 10
+    examples = variants(lambda draw: SsimSumsIn(draw.triple(), box=False, data_range=255.0))
 
-    def terms(self, images: Tensor, options: list[float]) -> list[Tensor]:
-        box, data_range = options
+    def window(self, args: SsimSumsIn) -> int:
+        return 7 if args.box else 11
+
+    def check(self, args: SsimSumsIn) -> None:
+        super().check(args)
+        check_positive("data_range", args.data_range)
+
+    def terms(self, images: Tensor, args: SsimSumsIn) -> list[Tensor]:
+        _, box, data_range = args
         c1, c2, unbias = (0.01 * data_range) ** 2, (0.03 * data_range) ** 2, 49 / 48 if box else 1
         means, variances, both = _moments(images, gaussian_taps(7, inf) if box else gaussian_taps(11, 1.5))
         structure = (2 * unbias * both + c2) / (unbias * (variances[:, :2] + variances[:, 2:]) + c2)
@@ -75,11 +108,17 @@ class SsimSums(MetricOp):
         return [*(luminance * structure).unbind(1), *structure.unbind(1)]
 
 
-class MefSsimSum(MetricOp):
+class MefSsimSum(TripleSums[Triples]):
     name = "mef_ssim_sum"
+    arguments = Triples
     sums = 1
+    margin = 10
+    examples = variants(lambda draw: Triples(draw.triple()))
 
-    def terms(self, images: Tensor, options: list[float]) -> list[Tensor]:
+    def window(self, args: Triples) -> int:
+        return 11
+
+    def terms(self, images: Tensor, args: Triples) -> list[Tensor]:
         def length(square: Tensor) -> Tensor:
             return square.relu().sqrt() / 11
 

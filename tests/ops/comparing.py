@@ -9,6 +9,7 @@ def assert_near(got, want, tolerance=3e-5):
     assert len(got) == len(want)
     for index, (a, b) in enumerate(zip(got, want, strict=True)):
         assert a.shape == b.shape
+        b = b.double()
         error, size = (a.cpu().double() - b).abs().max().item(), b.abs().max().item()
         allowed = tolerance * size if size > 1e-12 else 1e-6  # terms near 1 that cancel leave their rounding
         assert error <= allowed, f"tensor {index} is off by {error:.2g} in {size:.2g}"
@@ -25,9 +26,20 @@ def values_and_gradients(call, inputs, make_upstream=upstream):
 
 
 def in_float64(inputs):
-    return [x.detach().cpu().double().requires_grad_(x.requires_grad) for x in inputs]
+    return [
+        (x.detach().cpu().double() if x.is_floating_point() else x.cpu()).requires_grad_(x.requires_grad)
+        for x in inputs
+    ]
 
 
 def expected(case, inputs, make_upstream=upstream):
     with use_backend("reference"):
         return values_and_gradients(case, in_float64(inputs), make_upstream)
+
+
+def backward_arguments(case, args):
+    """What `torch.ops.pyfuse.NAME_backward` takes to give every gradient."""
+    kernels = case.op.kernels
+    outputs = kernels.forward(args, [True] * len(case.op.extras))
+    grads = [None if y is None else upstream([y])[0] for y in outputs[: len(kernels.result_names)]]
+    return *args, *kernels.to_save(args, outputs), *grads, [True] * kernels.tensor_count

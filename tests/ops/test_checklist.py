@@ -1,15 +1,19 @@
-"""What every op promises: on each instruction set that this machine runs, on a GPU, and on the emulator."""
+"""What every op promises: on each instruction set that this machine runs, on a GPU, and on the interpreter."""
+
+from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 import torch
 from torch.autograd import gradcheck
+from torch.utils.flop_counter import FlopCounterMode
 
 from pyfuse import use_backend
+from pyfuse.errors import BackendError
 from pyfuse.ops import cuda
-from pyfuse.ops.cpu_op import CpuOp
-from pyfuse.ops.examples import EXAMPLES, upstream
-from pyfuse.ops.loss_op import LossOp
-from tests.ops.comparing import assert_near, expected, in_float64, values_and_gradients
+from pyfuse.ops.examples import EXAMPLES, OPS, upstream
+from pyfuse.ops.plane_loss import PlaneLoss
+from tests.ops.comparing import assert_near, backward_arguments, expected, in_float64, values_and_gradients
 
 SHAPES = [
     (1, 1, 1, 1),
@@ -32,6 +36,9 @@ def native():
 every_case = pytest.mark.parametrize("case", EXAMPLES.values(), ids=EXAMPLES)
 with_gradients = pytest.mark.parametrize(
     "case", [pytest.param(case, id=name) for name, case in EXAMPLES.items() if case.op.differentiable != ()]
+)
+every_loss = pytest.mark.parametrize(
+    "case", [pytest.param(case, id=name) for name, case in EXAMPLES.items() if isinstance(case.op, PlaneLoss)]
 )
 
 
@@ -58,7 +65,7 @@ def test_each_gradient_can_be_asked_for_alone(target, case):
 LAYOUTS = {
     "channels-last": lambda x: x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x,
     "reversed": lambda x: x.permute(*reversed(range(x.dim()))).contiguous().permute(*reversed(range(x.dim()))),
-    "sliced": lambda x: torch.stack([torch.full_like(x, torch.nan), x], -1)[..., 1],
+    "sliced": lambda x: torch.stack([torch.full_like(x, torch.nan if x.is_floating_point() else 255), x], -1)[..., 1],
     "unaligned": lambda x: (
         torch.cat([x.new_zeros(1), x.movedim(1 % x.dim(), -1).flatten()])[1:]
         .view(x.movedim(1 % x.dim(), -1).shape)
@@ -93,7 +100,9 @@ def test_offsets_are_64_bit(processor, case, tmp_path):
     x, far = inputs[0].detach(), 2**31 + 16
     size = far * (len(x) - 1) + x[0].numel()
     if processor.type == "cpu":
-        room = torch.from_file(str(tmp_path / "sparse"), shared=True, size=size)  # only touched pages cost memory
+        room = torch.from_file(
+            str(tmp_path / "sparse"), shared=True, size=size, dtype=x.dtype
+        )  # only touched pages cost memory
         (tmp_path / "sparse").unlink()
     elif torch.cuda.mem_get_info()[1] < 6 * size:
         pytest.skip("the GPU is too small")
@@ -103,9 +112,10 @@ def test_offsets_are_64_bit(processor, case, tmp_path):
     assert_near(values_and_gradients(case, [spread, *inputs[1:]]), expected(case, inputs))
 
 
-@every_case
+@pytest.mark.parametrize("case", [pytest.param(case, id=name) for name, case in EXAMPLES.items() if "luma" not in name])
 @pytest.mark.parametrize("backend", ["native", "reference"])
 def test_nan_in_gives_nan_out(target, case, backend):
+    """The luma ops read or write bytes, which have no NaN."""
     clean = [x.detach() for x in case.inputs(SMALL, target)]
     for index in range(len(clean)):
         inputs = [x.clone() for x in clean]
@@ -117,9 +127,10 @@ def test_nan_in_gives_nan_out(target, case, backend):
     assert all(y.isfinite().all() for y in case(clean)), "a NaN survived in scratch memory"
 
 
-@with_gradients
+@every_case
 def test_runs_repeat_bit_for_bit(target, case):
-    inputs = [x + torch.rand_like(x) / 100 for x in case.inputs((3, 16, 60, 70), target)]
+    drawn = case.inputs((3, 16, 60, 70), target)
+    inputs = [x + torch.rand_like(x) / 100 if x.is_floating_point() else x for x in drawn]
     first = values_and_gradients(case, inputs)
     for _ in range(2):
         assert all(map(torch.equal, first, values_and_gradients(case, inputs)))
@@ -137,7 +148,7 @@ def test_any_thread_count_works(case, threads):
         torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize("case", [pytest.param(c, id=n) for n, c in EXAMPLES.items() if isinstance(c.op, LossOp)])
+@every_loss
 @pytest.mark.parametrize("kind", ["black", "flat", "opposed"])
 def test_degenerate_images_give_finite_losses(target, case, kind):
     inputs = case.inputs(SMALL, target)
@@ -167,20 +178,84 @@ def test_second_derivatives_are_right(processor, case):
     assert_near(curvature(inputs), want, 2e-4)
 
 
+@with_gradients
+def test_a_compiled_second_derivative_raises(case):
+    torch.compiler.reset()
+    inputs = case.inputs(SMALL)
+    outputs = torch.compile(lambda xs: case(xs), fullgraph=True, backend="aot_eager")(inputs)
+    with pytest.raises(RuntimeError, match=r"double backward|create_graph"):
+        (first,) = torch.autograd.grad(sum(y.square().sum() for y in outputs), inputs[0], create_graph=True)
+        first.square().sum().backward()
+
+
 @every_case
 def test_opcheck(processor, case):
-    if isinstance(case.op, CpuOp) and cuda.handles(torch.empty(0, device=processor)):
-        pytest.skip("on a GPU it runs other ops")
-    inputs, options = case.inputs(SMALL, processor), list(case.options)
-    checks = ("test_schema", "test_faketensor")
-    needs_grad, plain = [x.requires_grad for x in inputs], [x.detach() for x in inputs]
-    results = torch.library.opcheck(case.op.traceable_op, (inputs, options))
-    results |= torch.library.opcheck(case.op.forward_op, (plain, options, needs_grad), test_utils=checks)
-    if any(needs_grad) and case.op.has_backward_kernel:
-        outputs = case.op.forward_op(plain, options, needs_grad)
-        arguments = (plain, options, needs_grad, outputs, upstream(outputs[: case.op.results]))
-        results |= torch.library.opcheck(case.op.backward_op, arguments, test_utils=checks)
+    op, kernels, inputs = case.op, case.op.kernels, case.inputs(SMALL, processor)
+    args, plain = case.arguments(inputs), case.arguments([x.detach() for x in inputs])
+    checks, extras = ("test_schema", "test_faketensor"), [True] * len(op.extras)
+    results = torch.library.opcheck(kernels.op, tuple(args))
+    results |= torch.library.opcheck(kernels.forward_op, (*plain, *[extras] * bool(extras)), test_utils=checks)
+    if kernels.backward_op:
+        results |= torch.library.opcheck(kernels.backward_op, backward_arguments(case, plain), test_utils=checks)
     assert set(results.values()) == {"SUCCESS"}
+
+
+@every_case
+def test_flops_are_those_that_torch_counts_for_the_reference(case):
+    def count(backend):
+        with use_backend(backend), FlopCounterMode(display=False) as counter:
+            outputs = case(case.inputs(SMALL))
+            forward = counter.get_total_flops()
+            if outputs[0].requires_grad:
+                outputs[0].sum().backward()
+        return forward, counter.get_total_flops()
+
+    want, _ = count("reference")
+    # A backward kernel takes products for the inputs and for the weights. A loss has no weights.
+    passes = 3 if case.op.kernels.backward_op else 2 if isinstance(case.op, PlaneLoss) else 1
+    assert count("native")[1] == passes * want
+    with torch.no_grad():
+        assert count("native") == (want, want)
+
+
+@every_case
+def test_what_no_kernel_reads_runs_the_reference_under_auto_and_raises_under_native(case):
+    inputs = [x.detach().to("meta") for x in case.inputs(SMALL)]
+    with pytest.raises(BackendError, match="does not cover meta tensors"):
+        case(inputs)
+    with use_backend("auto"), mock.patch.object(case.op, "reference") as reference:
+        assert case(inputs) is reference.return_value
+
+
+@pytest.mark.parametrize("case", [pytest.param(case, id=name) for name, case in EXAMPLES.items() if case.op.composed])
+def test_native_composes_other_kernels_for_the_gradients_and_widths_that_an_op_lacks(processor, case):
+    inputs = [x.requires_grad_() for x in case.inputs((2, 33, 5, 6), processor)]
+    want = expected(case, inputs)
+    with ExitStack() as stack:
+        for op in OPS.values():
+            stack.enter_context(mock.patch.object(op, "reference", side_effect=AssertionError(op.name)))
+        assert_near(values_and_gradients(case, inputs), want)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, id=name)
+        for name, case in EXAMPLES.items()
+        if len(case.op.kernels.result_names) > 1 and case.op.kernels.backward_op
+    ],
+)
+def test_results_may_go_unused(processor, case):
+    inputs = case.inputs(SMALL, processor)
+    for index in (i for i, y in enumerate(case(inputs)) if y.requires_grad):
+
+        def gradients(inputs, index=index):
+            result = case(inputs)[index]
+            return torch.autograd.grad(result, inputs, upstream([result]), materialize_grads=True)
+
+        with use_backend("reference"):
+            want = gradients(in_float64(inputs))
+        assert_near(gradients(inputs), want)
 
 
 @every_case
@@ -193,12 +268,38 @@ def test_compiles_as_one_graph(processor, case):
 
 @every_case
 def test_the_cpu_keeps_full_precision_under_autocast(case):
-    inputs = case.inputs(SMALL)
-    half = inputs[0].detach().bfloat16()
+    inputs = case.inputs(SMALL, dtype=torch.bfloat16)
+    widened = [x.detach().float() if x.is_floating_point() else x for x in inputs]
     with torch.autocast("cpu", torch.bfloat16):
-        got = case([half, *inputs[1:]])
-    assert all(y.dtype == (torch.float64 if case.op.dtypes else torch.float32) for y in got)
-    assert_near(got, expected(case, [x.detach() for x in (half.float(), *inputs[1:])]))
+        got = case(inputs)
+    assert [y.dtype for y in got] == [y.dtype for y in case(widened)]
+    assert_near(got, expected(case, widened))
+
+
+@every_case
+def test_a_gpu_takes_mixed_types_under_autocast(gpu, case):
+    """Only products change type, and nothing is cast but their maps and what a kernel cannot read."""
+    types = (torch.float32, torch.float16) if case.op.cuda_dtypes == cuda.DTYPES else (torch.float32,)
+    inputs = [
+        x.detach().to(types[index % len(types)] if x.is_floating_point() else x.dtype).requires_grad_(x.requires_grad)
+        for index, x in enumerate(case.inputs(SMALL, gpu))
+    ]
+    with torch.autocast(gpu.type, torch.float16), mock.patch.object(cuda, "launch", wraps=cuda.launch) as launch:
+        outputs = case(inputs)
+    read = [x for x in launch.call_args.args[1][0] if x.numel()]
+    for name, given, x in zip(case.names, inputs, read, strict=True):
+        assert x.dtype == (torch.float16 if case.op.multiplies and name in case.op.feature_maps else given.dtype)
+    assert_near(values_and_gradients(lambda _: outputs, inputs), expected(case, inputs), 4e-3)
+
+
+@every_loss
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_losses_accumulate_in_float32(processor, case, backend):
+    inputs = [x.detach() for x in case.inputs(SMALL, processor, torch.bfloat16)]
+    with use_backend(backend):
+        got = case(inputs)
+    assert got[0].dtype == torch.float32
+    assert_near(got, expected(case, inputs))
 
 
 @with_gradients
@@ -212,10 +313,10 @@ def test_saved_tensors_may_come_back_in_another_layout(processor, case):
 @with_gradients
 def test_gradients_can_be_batched(case):
     inputs = case.inputs(SMALL)
-    outputs = case(inputs)
+    outputs = [y for y in case(inputs) if y.requires_grad]
     twice = [torch.stack([g, 2 * g]) for g in upstream(outputs)]
     (got,) = torch.autograd.grad(outputs, inputs[0], twice, is_grads_batched=True)
-    assert_near([got[1] / 2], [expected(case, inputs)[case.op.results]])
+    assert_near([got[1] / 2], [expected(case, inputs)[len(case(inputs))]])
 
 
 @pytest.mark.parametrize("name", ["conv3x3", "gate", "pooled_gate"])

@@ -14,15 +14,12 @@ from pyfuse.errors import BackendError
 from pyfuse.models import BCMFIFuse, TwoBranchGenerator
 from pyfuse.nn import HPDCB
 from pyfuse.ops import cuda, first_use, hpdcb
-from pyfuse.ops.cpu_op import CpuOp
 from pyfuse.ops.diagnosis import cuda_kernels
 from pyfuse.ops.examples import EXAMPLES
 from tests.ops.comparing import assert_near, expected, values_and_gradients
 from tests.ops.targets import emulated, single, tf32, without_first_use_check
 
-FEATURE_OPS = [
-    name for name, case in EXAMPLES.items() if case.op.differentiable is None and not isinstance(case.op, CpuOp)
-]
+FEATURE_OPS = [name for name, case in EXAMPLES.items() if case.op.cuda_dtypes == cuda.DTYPES]
 # Each allows a few roundings to its 11 or 8 bits, against the largest value.
 FORMATS = {"tf32": (torch.float32, 2e-3), "float16": (torch.float16, 3e-3), "bfloat16": (torch.bfloat16, 2e-2)}
 
