@@ -20,21 +20,33 @@ struct Patch {
   Rect rect;
 };
 
+// Patches number under 2^31, which keeps the divisions that find one in 32 bits.
 struct Grid {
   Index images;
   int height, width;  // of an image
   int patch_height, patch_width;
+  int patches_across, patches;  // in an image
 
-  PYFUSE_SHARED int columns() const { return ceil_div(width, patch_width); }
-  PYFUSE_SHARED int per_image() const { return ceil_div(height, patch_height) * columns(); }
-  PYFUSE_SHARED Index count() const { return images * per_image(); }
-  PYFUSE_SHARED bool holds(int y, int x) const { return y >= 0 && y < height && x >= 0 && x < width; }
+  Grid() = default;
+  PYFUSE_SHARED Grid(Index images, int height, int width, int patch_height, int patch_width)
+      : images(images),
+        height(height),
+        width(width),
+        patch_height(patch_height),
+        patch_width(patch_width),
+        patches_across(ceil_div(width, patch_width)),
+        patches(ceil_div(height, patch_height) * patches_across) {}
 
-  // Patches number under 2^31, which keeps these divisions in 32 bits.
+  PYFUSE_SHARED int per_image() const { return patches; }
+  PYFUSE_SHARED Index count() const { return images * patches; }
+  PYFUSE_SHARED bool holds(int y, int x) const {
+    return unsigned(y) < unsigned(height) && unsigned(x) < unsigned(width);
+  }
+
   PYFUSE_DEVICE Patch operator[](unsigned item) const {
-    const int within = int(item % per_image());
-    return {item / per_image(),
-            {within / columns() * patch_height, within % columns() * patch_width, patch_height, patch_width}};
+    const unsigned within = item % patches;
+    const int row = int(within / patches_across), column = int(within % patches_across);
+    return {item / patches, {row * patch_height, column * patch_width, patch_height, patch_width}};
   }
 };
 
@@ -44,19 +56,31 @@ struct Plane {
   Index start;
 
   PYFUSE_DEVICE Plane(const Array& array, Index number)
-      : array(array), start(array.offset(number / array.channels(), number % array.channels())) {}
+      : array(array), start(array.offset(unsigned(number) / array.channels(), unsigned(number) % array.channels())) {}
 
-  PYFUSE_DEVICE float at(int y, int x) const { return read(array, start + array.offset(0, 0, y, x)); }
-  PYFUSE_DEVICE void set(int y, int x, float value) const { write(array, start + array.offset(0, 0, y, x), value); }
+  PYFUSE_DEVICE Index offset(unsigned y, unsigned x) const { return start + array.offset(0, 0, y, x); }
+  PYFUSE_DEVICE float at(int y, int x) const { return read(array, offset(y, x)); }
+  PYFUSE_DEVICE void set(int y, int x, float value) const { write(array, offset(y, x), value); }
   PYFUSE_DEVICE float padded(int y, int x) const {
-    return at(int(nearest(y, array.height())), int(nearest(x, array.width())));
+    return at(min(max(y, 0), int(array.height()) - 1), min(max(x, 0), int(array.width()) - 1));
   }
 
-  // The whole block copies a rectangle, with replicate padding and less an offset, into rows `pitch` apart.
-  PYFUSE_DEVICE void copy(const Rect& rect, float* to, int pitch, float offset = 0) const {
-    for (int i = thread_number(); i < rect.pixels(); i += kThreads) {
-      const int y = i / rect.width, x = i % rect.width;
-      to[y * pitch + x] = padded(rect.top + y, rect.left + x) - offset;
+  // The whole block copies a rectangle, with replicate padding, into rows `pitch` apart, which is at most kThreads.
+  // A thread keeps to one column, and has several loads in flight.
+  PYFUSE_DEVICE void copy(const Rect& rect, float* to, int pitch) const {
+    constexpr int kInFlight = 6;
+    const int rows_at_once = kThreads / pitch, x = thread_number() % pitch;
+    if (thread_number() >= rows_at_once * pitch || x >= rect.width) return;
+    PYFUSE_KEEP_LOOP
+    for (int top = thread_number() / pitch; top < rect.height; top += kInFlight * rows_at_once) {
+      float values[kInFlight];
+      PYFUSE_UNROLL
+      for (int i = 0; i < kInFlight; ++i)
+        values[i] = padded(rect.top + min(top + i * rows_at_once, rect.height - 1), rect.left + x);
+      PYFUSE_UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        if (top + i * rows_at_once < rect.height) to[(top + i * rows_at_once) * pitch + x] = values[i];
+      }
     }
   }
 };
