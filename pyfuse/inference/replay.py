@@ -95,6 +95,9 @@ def _capture(run: Run, ir: Tensor, vi: Tensor) -> tuple[_Graph | None, Tensor]:
                     fused = run(*sources)
             except torch.OutOfMemoryError:
                 return None, result
+            except RuntimeError as error:
+                error.add_note(f"This broke the capture of a CUDA graph. {VARIABLE}=0 makes pyfuse do without them.")
+                raise
     return _Graph(graph, sources, fused), result
 
 
