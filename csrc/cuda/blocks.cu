@@ -1,5 +1,5 @@
 // A shrunk model's passes over its full-size pictures, and their gradients. A thread walks down one column of pixels.
-// Tile   8 rows of blocks by up to 256 columns for the means; else 4 rows of blocks by 32 columns for each warp.
+// Tile   4 rows of blocks by 32 columns for each warp. The means take 8 rows of blocks by about 256 columns.
 // Bytes  per float32 pixel: 4 for the means, either way, and 12 for the mix. Its backward pass reads 12, writes 4 for
 //        each source's gradient, and passes 20 / side to a second launch, which gathers them across.
 // Flops  per pixel: 1 for the means, and about 22 for the mix or 38 for its backward pass.

@@ -4,8 +4,7 @@
 //        buffer of 36 KiB, and a thread takes a run of outputs, which share their loads.
 // Bytes  per pixel: 4 for each image, and 4 for each slope. With the halo, the caches serve 3.25 times each image.
 // Flops  about 760 per pixel with both slopes, halos included, so 47 per byte. The selected form needs 1,150.
-// Limit  instruction issue: 19 warp instructions a pixel, or 27 in the selected form, of which about 70% are
-// arithmetic.
+// Limit  instruction issue: 19 warp instructions a pixel, or 27 in the selected form. About 70% are arithmetic.
 #include "common/ssim_terms.h"
 #include "cuda/patches.h"
 #include "cuda/stream.h"
