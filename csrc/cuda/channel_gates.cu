@@ -13,14 +13,19 @@ __global__ void __launch_bounds__(kThreads, 2)
   write_channel_gates(in, blockIdx.x, out.gate);
 }
 
-// Writes the poolings' gradients, and the logits' to `saved`, which is [image][layer][channel].
+// What the weights' gradients need of one image, layer and channel.
+struct Saved {
+  float pooling, grad_logit;
+};
+
+// Writes the poolings' gradients, and fills `saved`, which is [image][layer][channel].
 __global__ void __launch_bounds__(kThreads, 2)
     channel_gates_gradient(const __grid_constant__ ChannelGates::In in, const __grid_constant__ ChannelGates::Out grad,
-                           const __grid_constant__ ChannelGates::In wanted, float* saved) {
-  __shared__ PerLayer logits, grad_logits;
+                           const __grid_constant__ ChannelGates::In wanted, Saved* saved) {
+  __shared__ PerLayer poolings, logits, grad_logits;
   const Index image = blockIdx.x;
   const int channels = grad.gate[0].channels();
-  const ChannelAttention attention(in, image, logits);
+  const ChannelAttention attention(in, image, poolings, logits);
   const auto grad_gate = [&](int source, int c) { return read(grad.gate[source], grad.gate[source].offset(image, c)); };
   const auto grad_softmax = [&](int c) {
     return in.per_modality ? grad_gate(0, c) + grad_gate(1, c) : grad_gate(0, c) / 4;
@@ -36,38 +41,29 @@ __global__ void __launch_bounds__(kThreads, 2)
         const float grad_sigmoid = in.per_modality ? by_softmax + grad_gate(source, c) : by_softmax;
         const bool blocked = in.per_modality && attention.logit(source, pooling, c) <= 0;
         const int layer = 2 * source + pooling;
-        saved[(image * kLinearLayers + layer) * channels + c] = grad_logits[layer][c] =
-            blocked ? 0.f : grad_sigmoid * sigmoid * (1 - sigmoid);
+        grad_logits[layer][c] = blocked ? 0.f : grad_sigmoid * sigmoid * (1 - sigmoid);
+        saved[(image * kLinearLayers + layer) * channels + c] = {poolings[layer][c], grad_logits[layer][c]};
       }
     });
   }
   __syncthreads();
-  sum_rows(
-      channels,
-      [&](int layer, int input, int output) {
-        const Array& weight = layer_of(in, layer).linear.weight;
-        return read(weight, weight.offset(output, input)) * grad_logits[layer][output];
-      },
-      [&](int layer, int input, float total) {
-        const Array& values = layer_of(wanted, layer).values;
-        if (values) write(values, values.offset(image, input), total);
-      });
+  const Array& values = layer_of(wanted, own_layer()).values;
+  if (!values) return;
+  multiply<true>(layer_of(in, own_layer()).linear.weight, grad_logits[own_layer()],
+                 [&](int c, float grad_pooling) { write(values, values.offset(image, c), grad_pooling); });
 }
 
 // A thread sums one weight's gradient over the batch, and that of its row's bias. blockIdx.y is the layer.
 __global__ void __launch_bounds__(kThreads, 2)
-    linear_gradient(const __grid_constant__ ChannelGates::In in, const __grid_constant__ ChannelGates::In wanted,
-                    const float* grad_logits) {
-  const int layer = int(blockIdx.y);
-  const Array& values = layer_of(in, layer).values;
-  const int channels = values.channels(), weight = int(blockIdx.x) * kThreads + thread_number();
+    linear_gradient(const Saved* saved, int images, int channels, const __grid_constant__ ChannelGates::In wanted) {
+  const int layer = int(blockIdx.y), weight = int(blockIdx.x) * kThreads + thread_number();
   const int output = weight / channels, input = weight % channels;
   if (output >= channels) return;
   float for_weight = 0, for_bias = 0;
-#pragma unroll 4
-  for (Index image = 0; image < values.batch(); ++image) {
-    const float grad = grad_logits[(image * kLinearLayers + layer) * channels + output];
-    for_weight += grad * read(values, values.offset(image, input)), for_bias += grad;
+#pragma unroll 8
+  for (int image = 0; image < images; ++image) {
+    const Saved* own = saved + (Index{image} * kLinearLayers + layer) * channels;
+    for_weight += own[output].grad_logit * own[input].pooling, for_bias += own[output].grad_logit;
   }
   const Conv& linear = layer_of(wanted, layer).linear;
   if (linear.weight) write(linear.weight, weight, for_weight);
@@ -84,11 +80,12 @@ void forward(const ChannelGates::In& in, const ChannelGates::Out& out, const Con
 void backward(const ChannelGates::In& in, const ChannelGates::Out&, const ChannelGates::Out& grad_out,
               const ChannelGates::In& grad_in, const Context& context) {
   check_gate_channels(in);
-  const Index images = grad_out.gate[0].batch(), channels = grad_out.gate[0].channels();
-  float* grad_logits = context.workspace(images * kLinearLayers * channels);
-  launch(channel_gates_gradient, {images}, 0, context, in, grad_out, grad_in, grad_logits);
-  launch(linear_gradient, {ceil_div(channels * channels, kThreads), kLinearLayers}, 0, context, in, grad_in,
-         grad_logits);
+  const Index images = grad_out.gate[0].batch();
+  const int channels = grad_out.gate[0].channels();
+  auto* saved = context.workspace<Saved>(images * kLinearLayers * channels);
+  launch(channel_gates_gradient, {images}, 0, context, in, grad_out, grad_in, saved);
+  launch(linear_gradient, {ceil_div(channels * channels, kThreads), kLinearLayers}, 0, context, saved, int(images),
+         channels, grad_in);
 }
 
 }  // namespace pyfuse::cuda

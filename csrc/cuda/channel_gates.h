@@ -1,8 +1,7 @@
 // One image's channel gates, which one block works out from the four poolings.
 #pragma once
 
-#include "cuda/fast_math.h"
-#include "cuda/reduce.h"
+#include "cuda/stream.h"
 
 namespace pyfuse::cuda {
 
@@ -21,42 +20,57 @@ inline void check_gate_channels(const ChannelGates::In& in) {
     throw std::runtime_error("CUDA: the channel gates take at most 512 channels");
 }
 
-// Calls `sink(layer, row, total)` with the sum of `term(layer, row, column)` over the columns of four square matrices.
-// Neighbouring lanes take neighbouring columns. The whole block must call it.
-template <class Term, class Sink>
-PYFUSE_DEVICE void sum_rows(int side, Term term, Sink sink) {
-  const int log_lanes = side <= 8 ? 3 : side <= 16 ? 4 : 5, lanes = 1 << log_lanes;
-  const int first_column = thread_number() & (lanes - 1);
-  for (int first_row = 0; first_row < side; first_row += kThreads >> log_lanes) {
-    const int row = first_row + (thread_number() >> log_lanes);
-    float sums[kLinearLayers] = {};
-    PYFUSE_KEEP_LOOP
-    for (int column = first_column; row < side && column < side; column += lanes) {
-      PYFUSE_UNROLL
-      for (int layer = 0; layer < kLinearLayers; ++layer) sums[layer] += term(layer, row, column);
-    }
-    PYFUSE_UNROLL
-    for (int layer = 0; layer < kLinearLayers; ++layer) {
-      const float total = sum_over_lanes(sums[layer], 1, lanes);
-      if (row < side && first_column == 0) sink(layer, row, total);
-    }
+constexpr int kThreadsPerLayer = kThreads / kLinearLayers;
+
+PYFUSE_DEVICE int own_layer() { return thread_number() / kThreadsPerLayer; }
+
+// Two warps multiply a vector by their layer's weight, or by its transpose, and call `sink(row, total)`.
+template <bool Transposed, class Sink>
+PYFUSE_DEVICE void multiply(const Array& weight, const float* vector, Sink sink) {
+  constexpr int kLanesPerRow = 4, kInFlight = 8;
+  const int side = weight.channels(), thread = thread_number() % kThreadsPerLayer;
+  PYFUSE_KEEP_LOOP
+  for (int first_row = 0; first_row < side; first_row += kThreadsPerLayer / kLanesPerRow) {
+    const int row = first_row + thread / kLanesPerRow, columns = row < side ? side : 0;
+    float sum = 0;
+    branch_on_type(weight.type, [&](auto type) {
+      using T = decltype(type);
+      const Index step = weight.stride[!Transposed];
+      const Element<T>* own = static_cast<const Element<T>*>(weight.data) + row * weight.stride[Transposed];
+      PYFUSE_KEEP_LOOP
+      for (int first = thread % kLanesPerRow; first < columns; first += kInFlight * kLanesPerRow) {
+        PYFUSE_UNROLL
+        for (int i = 0; i < kInFlight; ++i) {
+          const int column = first + i * kLanesPerRow, nearest = least(column, side - 1);
+          const float product = to_float<T>(own[nearest * step]) * vector[nearest];
+          sum += column < side ? product : 0.f;
+        }
+      }
+    });
+    sum = sum_over_lanes(sum, 1, kLanesPerRow);
+    if (row < side && thread % kLanesPerRow == 0) sink(row, sum);
   }
 }
 
 // The whole block constructs it. FFB's two poolings share one sigmoid and one softmax, so both give the same here.
 class ChannelAttention {
  public:
-  PYFUSE_DEVICE ChannelAttention(const ChannelGates::In& in, Index image, PerLayer& logits)
+  // Fills `poolings` and `logits`, which lie in shared memory.
+  PYFUSE_DEVICE ChannelAttention(const ChannelGates::In& in, Index image, PerLayer& poolings, PerLayer& logits)
       : logits_(logits), channels_(layer_of(in, 0).values.channels()), per_modality_(in.per_modality) {
-    sum_rows(
-        channels_,
-        [&](int layer, int row, int column) {
-          const auto& [values, linear] = layer_of(in, layer);
-          const float bias = column == 0 ? read(linear.bias, linear.bias.offset(row)) : 0.f;
-          return read(linear.weight, linear.weight.offset(row, column)) * read(values, values.offset(image, column)) +
-                 bias;
-        },
-        [&](int layer, int c, float logit) { logits[layer][c] = logit; });
+    const int layer = own_layer();
+    const Array &values = layer_of(in, layer).values, &bias = layer_of(in, layer).linear.bias;
+    PYFUSE_KEEP_LOOP
+    for (int c = lane_number(); c < channels_; c += kWarpSize) {
+      if (warp_number() % 2) {
+        logits[layer][c] = read(bias, bias.offset(c));
+      } else {
+        poolings[layer][c] = read(values, values.offset(image, c));
+      }
+    }
+    __syncthreads();
+    multiply<false>(layer_of(in, layer).linear.weight, poolings[layer],
+                    [&](int c, float sum) { logits[layer][c] += sum; });
     __syncthreads();
     PYFUSE_UNROLL
     for (int pooling = 0; pooling < 2; ++pooling)
@@ -101,8 +115,8 @@ class ChannelAttention {
 
 // The whole block must call it.
 PYFUSE_DEVICE void write_channel_gates(const ChannelGates::In& in, Index image, const Array (&gate)[2]) {
-  __shared__ PerLayer logits;
-  const ChannelAttention attention(in, image, logits);
+  __shared__ PerLayer poolings, logits;
+  const ChannelAttention attention(in, image, poolings, logits);
   attention.for_each_channel([&](int c) {
     const Index offset = gate[0].offset(image, c);
     if (in.per_modality) {

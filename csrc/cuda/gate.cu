@@ -7,6 +7,9 @@
 namespace pyfuse::cuda {
 namespace {
 
+// Blocks on a multiprocessor: as many as each kernel's registers allow.
+constexpr int kResidentGates = 4, kResidentPooledGates = 3, kResidentGradients = 3;
+
 struct Job {
   Map x;
   Array channel, spatial;  // the spatial gate is contiguous
@@ -43,13 +46,13 @@ PYFUSE_DEVICE void apply_gates(const Job& job, const Map& y, const Stream<T>& st
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, kResidentGates)
     gate(const __grid_constant__ Job job, const Map y, const Stream<T> stream) {
   apply_gates(job, y, stream, [](Pixel, const Chunk<T>&) {});
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, kResidentPooledGates)
     pooled_gate(const __grid_constant__ Job job, const Map y, const __grid_constant__ Array maps,
                 const Stream<T> stream, SumAndMax* parts) {
   Pooler<T, SumAndMax> pooler(stream, maps);
@@ -58,7 +61,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, kResidentGradients)
     gate_gradient(const __grid_constant__ Job job, const Map grad_y, const Map grad_x,
                   const __grid_constant__ Array grad_spatial, const Stream<T> stream, float* parts) {
   float channel[kChunk], by_channel[kChunk] = {};
@@ -94,7 +97,7 @@ void forward(const Gate::In& in, const Gate::Out& out, const Context& context) {
   Dense dense(in.x.type, context);
   with_type(in.x.type, [&](auto type) {
     using T = decltype(type);
-    const Stream<T> stream(in.x, context.card);
+    const Stream<T> stream(in.x, context.card, kResidentGates);
     launch(gate<T>, stream.blocks(in.x.batch()), 0, context, Job(in, dense), dense.output(out.y), stream);
   });
   dense.finish();
@@ -104,7 +107,7 @@ void forward(const Gate::In& in, const Pooled<Gate>::Out& out, const Context& co
   Dense dense(in.x.type, context);
   with_type(in.x.type, [&](auto type) {
     using T = decltype(type);
-    const Stream<T> stream(in.x, context.card);
+    const Stream<T> stream(in.x, context.card, kResidentPooledGates);
     const Blocks blocks = stream.blocks(in.x.batch());
     auto* parts = context.workspace<SumAndMax>(blocks.x * stream.channels);
     launch(pooled_gate<T>, blocks, 0, context, Job(in, dense), dense.output(out.y), out.poolings.maps, stream, parts);
@@ -118,7 +121,7 @@ void backward(const Gate::In& in, const Gate::Out&, const Gate::Out& grad_out, c
   Dense dense(in.x.type, context);
   with_type(in.x.type, [&](auto type) {
     using T = decltype(type);
-    const Stream<T> stream(in.x, context.card);
+    const Stream<T> stream(in.x, context.card, kResidentGradients);
     const Blocks blocks = stream.blocks(in.x.batch());
     float* parts = context.workspace(blocks.x * stream.channels);
     Array grad_spatial = grad_in.spatial;

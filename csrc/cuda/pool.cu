@@ -7,6 +7,9 @@
 namespace pyfuse::cuda {
 namespace {
 
+// Blocks on a multiprocessor: as many as each kernel's registers allow.
+constexpr int kResidentPools = 3, kResidentGradients = 2;
+
 struct PoolSink {
   Pool::Out out;
   float pixels;
@@ -28,7 +31,7 @@ void add_statistics(const Statistics* parts, Index parts_per_image, const Pool::
 }
 
 template <class T, class Statistics>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, kResidentPools)
     pool(const Map x, const __grid_constant__ Array maps, const Stream<T> stream, Statistics* parts) {
   Pooler<T, Statistics> pooler(stream, maps);
   stream.for_each_pixel([&](Pixel pixel) { return stream.load(x, pixel); },
@@ -38,7 +41,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 template <class T, class Statistics>
 void run_pool(const Array& x, const Pool::Out& out, const Context& context) {
-  const Stream<T> stream(x, context.card);
+  const Stream<T> stream(x, context.card, kResidentPools);
   const Blocks blocks = stream.blocks(x.batch());
   auto* parts = context.workspace<Statistics>(blocks.x * x.channels());
   launch(pool<T, Statistics>, blocks, 0, context, Dense(T::kType, context).input(x), out.maps, stream, parts);
@@ -47,7 +50,7 @@ void run_pool(const Array& x, const Pool::Out& out, const Context& context) {
 
 struct GradientJob {
   Map x, grad_x;
-  Pool::Out out, grad;  // whose maps are contiguous
+  Pool::Out out, grad;  // contiguous, and of the type of x, but for the ties
 };
 
 // What the poolings over positions send back to one channel.
@@ -56,15 +59,18 @@ struct alignas(16) ChannelGradient {
 };
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, kResidentGradients)
     pool_gradient(const __grid_constant__ GradientJob job, const Stream<T> stream) {
   const Index image = stream.image();
   ChannelGradient channels[kChunk];
   stream.per_channel(channels, [&](int c) {
-    const auto own = [&](const Array& array) { return read(array, array.offset(image, c)); };
-    const float max = own(job.out.peak), ties = own(job.out.ties), grad_max = own(job.grad.peak);
-    const float by_mean = __fdividef(own(job.grad.mean), float(stream.pixels));
-    return ChannelGradient{max, by_mean + __fdividef(grad_max, ties), by_mean};
+    const auto own = [&](const Array& array) {
+      return to_float<T>(static_cast<const Element<T>*>(array.data)[image * stream.channels + c]);
+    };
+    const float max = own(job.out.peak), grad_max = own(job.grad.peak);
+    const float by_mean = own(job.grad.mean) * fast_reciprocal(float(stream.pixels));
+    const float ties = read(job.out.ties, job.out.ties.offset(image, c));
+    return ChannelGradient{max, by_mean + grad_max * fast_reciprocal(ties), by_mean};
   });
   const Element<T>*maxima = plane<T>(job.out.maps, 2 * image + 1), *grad_means = plane<T>(job.grad.maps, 2 * image),
         *grad_maxima = grad_means + stream.pixels;
@@ -114,9 +120,10 @@ void backward(const Pool::In& in, const Pool::Out& out, const Pool::Out& grad_ou
               const Context& context) {
   Dense dense(in.x.type, context);
   GradientJob job{dense.input(in.x), dense.output(grad_in.x), out, grad_out};
-  job.out.maps = dense.planes(out.maps), job.grad.maps = dense.planes(grad_out.maps);
+  for (Array* array : {&job.out.peak, &job.out.maps, &job.grad.mean, &job.grad.peak, &job.grad.maps})
+    *array = dense.planes(*array);
   with_type(in.x.type, [&](auto type) {
-    const Stream<decltype(type)> stream(in.x, context.card);
+    const Stream<decltype(type)> stream(in.x, context.card, kResidentGradients);
     launch(pool_gradient<decltype(type)>, stream.blocks(in.x.batch()), 0, context, job, stream);
   });
   dense.finish();

@@ -65,12 +65,14 @@ template <class Value>
 PYFUSE_DEVICE Value strided_sum(const Value* values, int stride, int first, int step, int count) {
   constexpr int kInFlight = 5;
   Value total{};
+  const int hop = step * stride;
+  values += Index{first} * stride;
   PYFUSE_KEEP_LOOP
-  for (; first < count; first += kInFlight * step) {
+  for (int left = count - first; left > 0; left -= kInFlight * step) {
     Value loaded[kInFlight] = {};
     PYFUSE_UNROLL
-    for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * step < count) loaded[i] = values[Index{first + i * step} * stride];
+    for (int i = 0; i < kInFlight; ++i, values += hop) {
+      if (i * step < left) loaded[i] = *values;
     }
     PYFUSE_UNROLL
     for (int i = 0; i < kInFlight; ++i) total = total + loaded[i];
@@ -106,7 +108,7 @@ struct PartsShape {
 };
 
 template <class Value, class Sink>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 4)
     add_parts_kernel(const Value* values, const PartsShape shape, const __grid_constant__ Sink sink) {
   Value* table = reinterpret_cast<Value*>(shared_memory());
   const int thread = thread_number(), width = 1 << shape.log_width;

@@ -42,7 +42,7 @@ class Stager {
  public:
   template <class T>
   struct Fetched {
-    Element<T> value[Tile::kRounds];
+    std::conditional_t<T::kBytes == 4, float, uint32_t> value[Tile::kRounds];  // a register each
 
     PYFUSE_DEVICE float operator[](int round) const { return to_float<T>(value[round]); }
   };
@@ -78,8 +78,32 @@ class Stager {
   }
 
  private:
-  int pixel_[Tile::kRounds];
+  unsigned pixel_[Tile::kRounds];
   bool inside_[Tile::kRounds];
+};
+
+// The pixels of a patch that this thread stores: `Rows` of its lane's column, from row `top`.
+template <int Rows>
+class Column {
+ public:
+  PYFUSE_DEVICE Column(const Grid& grid, const Rect& patch, int top)
+      : first_pixel_((patch.top + top) * grid.width + patch.left + lane_number()),
+        width_(grid.width),
+        rows_inside_(patch.left + lane_number() < grid.width ? grid.height - patch.top - top : 0) {}
+
+  PYFUSE_DEVICE bool is_inside(int row) const { return row < rows_inside_; }
+
+  template <class T>
+  PYFUSE_DEVICE void store(const Array& planes, Index number, const float (&values)[Rows]) const {
+    Element<T>* first = kept_in_registers(plane<T>(planes, number) + first_pixel_);
+    PYFUSE_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      if (is_inside(row)) first[Index{row} * width_] = to_element<T>(values[row]);
+    }
+  }
+
+ private:
+  int first_pixel_, width_, rows_inside_;
 };
 
 // The 4x4 pixels of a patch that this thread filters.
@@ -183,25 +207,18 @@ __global__ void __launch_bounds__(kThreads, 3)
 
   constexpr int kRowsPerWarp = kSide / kWarps;
   const int top = warp_number() * kRowsPerWarp, x = lane_number(), groups = out.shared.channels();
-  const int first_pixel = (patch.rect.top + top) * grid.width + patch.rect.left + x;
-  const int rows = patch.rect.left + x < grid.width ? grid.height - patch.rect.top - top : 0;
+  const Column<kRowsPerWarp> column(grid, patch.rect, top);
   const auto finish_group = [&](int group, auto logit) {
-    const auto store = [&](const Array& planes, const float (&values)[kRowsPerWarp]) {
-      Element<T>* to = plane<T>(planes, patch.image * groups + group);
-      PYFUSE_UNROLL
-      for (int y = 0; y < kRowsPerWarp; ++y) {
-        if (y < rows) to[first_pixel + y * grid.width] = to_element<T>(values[y]);
-      }
-    };
     float gate[kSources][kRowsPerWarp], numerator[kRowsPerWarp], sum = 0;
     PYFUSE_UNROLL
     for (int y = 0; y < kRowsPerWarp; ++y) {
       gate[0][y] = fast_sigmoid(logit(0, top + y)), gate[1][y] = fast_sigmoid(logit(1, top + y));
       numerator[y] = fast_exp(gate[0][y] + gate[1][y]);
-      if (y < rows) sum += numerator[y];
+      if (column.is_inside(y)) sum += numerator[y];
     }
-    store(out.shared, numerator);
-    if (out.gate[0]) store(out.gate[0], gate[0]), store(out.gate[1], gate[1]);
+    const Index number = patch.image * groups + group;
+    column.store<T>(out.shared, number, numerator);
+    if (out.gate[0]) column.store<T>(out.gate[0], number, gate[0]), column.store<T>(out.gate[1], number, gate[1]);
     return sum;
   };
   const auto of_map = [&](int source, int map, int y) { return shared.logits[source * kMaps + map].value[y][x]; };
@@ -218,7 +235,7 @@ __global__ void __launch_bounds__(kThreads, 3)
 
 // Divides the softmax's numerators by their mean, in place. blockIdx.y is the group.
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 4)
     normalise(const __grid_constant__ Array softmax, const Strips strips, const PositionSums sums) {
   const float scale = sums.one_over_mean(strips.image())[int(blockIdx.y)];
   Element<T>* values = plane<T>(softmax, strips.image() * softmax.channels() + blockIdx.y);
@@ -228,7 +245,7 @@ __global__ void __launch_bounds__(kThreads)
 
 // Sums the softmax times its gradient, whose mean is what the denominator sends back.
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 4)
     sum_products(const __grid_constant__ Array softmax, const __grid_constant__ Array grad, const Strips strips,
                  PerGroup* parts) {
   __shared__ PerGroup spare[kWarps];
@@ -311,19 +328,13 @@ PYFUSE_DEVICE void write_map_gradient(const Tile& grad, const Filter& filter, co
       grad, [&](float& sum, int tap, float seen) { sum = fmaf(filter.tap[kTaps * kTaps - 1 - tap], seen, sum); });
   sums.store(results);
   __syncwarp();
-  const int top = Square::top() / kWarpRows * kWarpRows, x = lane_number();
+  const int top = Square::top() / kWarpRows * kWarpRows;
   fold_padding(grad, filter, grid, patch, top, results);
-  const int rows = patch.left + x < grid.width ? grid.height - patch.top - top : 0;
-  const auto store = [&](auto type) {
-    using T = decltype(type);
-    Element<T>* to = plane<T>(grad_maps, number);
-    PYFUSE_UNROLL
-    for (int y = 0; y < kWarpRows; ++y) {
-      const Element<T> value = to_element<T>(results.value[top + y][x]);
-      if (y < rows) to[(patch.top + top + y) * grid.width + patch.left + x] = value;
-    }
-  };
-  grad_maps.type == Type::kFloat32 ? store(Fp32{}) : grad_maps.type == Type::kFloat16 ? store(Fp16{}) : store(Bf16{});
+  float values[kWarpRows];
+  PYFUSE_UNROLL
+  for (int y = 0; y < kWarpRows; ++y) values[y] = results.value[top + y][lane_number()];
+  const Column<kWarpRows> column(grid, patch, top);
+  branch_on_type(grad_maps.type, [&](auto type) { column.store<decltype(type)>(grad_maps, number, values); });
 }
 
 constexpr int kFilterSums = round_up(kTaps * kTaps + 1, kChunk);  // the taps and the bias, in whole sectors
@@ -352,7 +363,7 @@ struct GradientJob {
 
 // blockIdx.y is the source. Half of the warps work on its maps' gradients, and half on its filters'.
 template <class T>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, 3)
     gates_gradient(const __grid_constant__ GradientJob job, const Grid grid) {
   __shared__ Filter filters[kMaps];
   __shared__ Tile maps[kMaps], grad_logits[kMaps];
@@ -370,8 +381,9 @@ __global__ void __launch_bounds__(kThreads, 2)
   const PerGroup mean_product = job.products.mean(patch.image);
   PYFUSE_UNROLL
   for (int i = 0; i < kMaps; ++i) stager.fill(maps[i], [&](int round) { return inputs[i][round]; });
-  PYFUSE_KEEP_LOOP
-  for (int group = 0; group < groups; ++group) {
+  PYFUSE_UNROLL
+  for (int group = 0; group < kMaps; ++group) {
+    if (group == groups) break;
     const auto fetch = [&](const Array& planes) { return stager.fetch<T>(planes, patch.image * groups + group); };
     const auto gate = fetch(job.out.gate[source]), softmax = fetch(job.out.shared),
                grad_softmax = fetch(job.grad.shared);

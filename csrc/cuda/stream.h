@@ -31,6 +31,12 @@ PYFUSE_DEVICE Element<T> to_element(float value) {
   }
 }
 
+// `with_type` inside a kernel. One branch around many loads lets them overlap, which a branch in each `read` does not.
+template <class Body>
+PYFUSE_DEVICE void branch_on_type(Type type, Body body) {
+  type == Type::kFloat32 ? body(Fp32{}) : type == Type::kFloat16 ? body(Fp16{}) : body(Bf16{});
+}
+
 // The same pointer, which the compiler must now keep in registers. It would otherwise work it out again from its
 // 64-bit terms at every access.
 template <class Value>
@@ -76,9 +82,10 @@ struct Chunk {
 struct Strips {
   int pixels, pixels_per_block, blocks_per_image;
 
-  // A strip's length is a multiple of `unit`, except at the end of an image.
-  Strips(Index images, Index pixels, int unit, const Card& card) : pixels(int(pixels)) {
-    const int wanted = int(std::max<Index>(1, kBlocksPerMultiprocessor * card.multiprocessors / images));
+  // A strip's length is a multiple of `unit`, except at the end of an image. A multiprocessor holds `resident` blocks.
+  Strips(Index images, Index pixels, int unit, const Card& card, int resident = kUsuallyResident)
+      : pixels(int(pixels)) {
+    const int wanted = int(std::max<Index>(1, resident * card.multiprocessors / images));
     pixels_per_block = int(round_up(ceil_div(pixels, wanted), unit));
     blocks_per_image = int(ceil_div(pixels, pixels_per_block));
   }
@@ -87,7 +94,7 @@ struct Strips {
   Strips(const Array& planes, const Card& card)
       : Strips(planes.batch(), planes.pixels(), kPlaneBatch * kThreads, card) {}
 
-  static constexpr int kBlocksPerMultiprocessor = 4, kPlaneBatch = 4;
+  static constexpr int kUsuallyResident = 4, kPlaneBatch = 4;
 
   Blocks blocks(Index images) const { return {images * blocks_per_image}; }
 
@@ -160,8 +167,8 @@ class Stream : public Strips {
   int channels;  // without the padding
   float one_over_channels;
 
-  Stream(const Array& map, const Card& card)
-      : Strips(map.batch(), map.pixels(), in_flight(sizeof(Chunk<T>)) * team_for(map).per_block(), card),
+  Stream(const Array& map, const Card& card, int resident = kUsuallyResident)
+      : Strips(map.batch(), map.pixels(), in_flight(sizeof(Chunk<T>)) * team_for(map).per_block(), card, resident),
         channels(map.channels()),
         one_over_channels(1.f / float(channels)),
         team_(team_for(map)) {}

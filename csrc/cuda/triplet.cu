@@ -7,6 +7,8 @@
 namespace pyfuse::cuda {
 namespace {
 
+constexpr int kResident = 2;  // blocks on a multiprocessor
+
 struct Features {
   Map anchor, ir, vi;
   Index images;
@@ -50,7 +52,7 @@ struct Difference {
 };
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, kResident)
     triplet(const __grid_constant__ Features in, const Stream<T> stream, float* parts) {
   const Index image = stream.image();
   struct Fetched {
@@ -73,7 +75,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, kResident)
     triplet_gradient(const __grid_constant__ Features in, const __grid_constant__ Array grad_gap, const Map grad_anchor,
                      const Map grad_modality, const Stream<T> stream) {
   const Index image = stream.image(), next = in.after(image);
@@ -115,7 +117,7 @@ Type common_type(const Triplet::In& in) {
 void forward(const Triplet::In& in, const Triplet::Out& out, const Context& context) {
   const Features features(in, Dense(common_type(in), context));
   with_type(common_type(in), [&](auto type) {
-    const Stream<decltype(type)> stream(in.anchor, context.card);
+    const Stream<decltype(type)> stream(in.anchor, context.card, kResident);
     const Blocks blocks = stream.blocks(features.images);
     float* parts = context.workspace(blocks.x);
     launch(triplet<decltype(type)>, blocks, kBlockSumBytes, context, features, stream, parts);
@@ -131,7 +133,7 @@ void backward(const Triplet::In& in, const Triplet::Out&, const Triplet::Out& gr
   const Features features(in, dense);
   const Map grad_anchor = dense.output(grad_in.anchor), grad_modality = dense.output(grad_in.ir);
   with_type(common_type(in), [&](auto type) {
-    const Stream<decltype(type)> stream(in.anchor, context.card);
+    const Stream<decltype(type)> stream(in.anchor, context.card, kResident);
     launch(triplet_gradient<decltype(type)>, stream.blocks(features.images), 0, context, features, grad_out.gap,
            grad_anchor, grad_modality, stream);
   });
