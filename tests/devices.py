@@ -1,7 +1,17 @@
 """Gives the tests that need a GPU a real one or, under `pytest --pretend-gpu`, the pretend one."""
 
+import contextlib
+import threading
+from unittest import mock
+
 import pytest
 import torch
+
+from benchmarks.instructions.torch_ops import is_pyfuse_op
+from pyfuse.ops import cuda, first_use
+from tests.ops.targets import emulated
+
+_TRACING_TESTS = ("test_opcheck", "test_compiles_as_one_graph")
 
 
 def pytest_addoption(parser):
@@ -13,8 +23,10 @@ def pytest_collection_modifyitems(config, items):
     """The pretend device stays for the life of its process, so its tests and the others never share one."""
     pretending = config.getoption("--pretend-gpu")
     for item in items:
-        if "cuda_device" in item.fixturenames:
+        if {"cuda_device", "kernels_device"} & set(item.fixturenames):
             item.add_marker(pytest.mark.gpu)
+        if pretending and getattr(item, "originalname", "") in _TRACING_TESTS:
+            item.add_marker(pytest.mark.skip("torch cannot trace the pretend device; the emulated targets run this"))
 
     def belongs(item):
         return pretending if "pretend" in item.fixturenames else not pretending or item.get_closest_marker("gpu")
@@ -39,3 +51,39 @@ def cuda_device(request):
     if not torch.cuda.is_available():
         pytest.skip("no GPU; pytest --pretend-gpu runs this on a pretend one")
     return torch.device("cuda", torch.cuda.device_count() - 1)
+
+
+@pytest.fixture
+def kernels_device(request):
+    """The same for tests of the kernels themselves: the pretend device gives its ops to the interpreter."""
+    checks = {name: getattr(first_use, name) for name in ("trouble", "fits_hpdcb")}  # which it would switch off
+    device = request.getfixturevalue("cuda_device")
+    with (
+        _interpreting(request.getfixturevalue("pretend"), checks) if device.type != "cuda" else contextlib.nullcontext()
+    ):
+        yield device
+
+
+@contextlib.contextmanager
+def _interpreting(pretend, checks):
+    computing = set()  # the threads inside an op, where CPU tensors stand for the device's
+
+    def compute(op, args, kwargs, on_cpu=pretend._compute):
+        if not is_pyfuse_op(op):
+            return on_cpu(op, args, kwargs)
+        computing.add(threading.get_ident())
+        try:
+            return op(*args, **kwargs)
+        finally:
+            computing.discard(threading.get_ident())
+
+    with (
+        emulated(),
+        mock.patch.multiple(
+            cuda.runtime, device_type=pretend.DEVICE.type, is_capturing=torch.cuda.is_current_stream_capturing
+        ),
+        mock.patch.object(cuda, "handles", lambda x: x.is_cuda or (x.is_cpu and threading.get_ident() in computing)),
+        mock.patch.object(pretend, "_compute", compute),
+        mock.patch.multiple(first_use, **checks),
+    ):
+        yield

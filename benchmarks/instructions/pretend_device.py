@@ -23,6 +23,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 import pyfuse
+from pyfuse.errors import BackendError
 from pyfuse.models import checkpoint
 from pyfuse.ops import cuda, first_use
 
@@ -176,7 +177,7 @@ def _kind_of(op: Any, args: Any, kwargs: Any) -> str | None:
     if any(x.dim() and not _is_on_device(x) for x in _tensors((args, kwargs))):
         if name in _INDEXING and _is_on_device(args[0]):
             return UPLOADS
-        raise RuntimeError(f"{op} got tensors on both the host and the device")
+        raise (BackendError if is_pyfuse_op(op) else RuntimeError)(f"{op} got tensors on both the host and the device")
     if name in _NEED_VALUES or (name == "index" and any(x.dtype == torch.bool for x in _tensors(args[1]))):
         return WAITS
     return PYFUSE_OPS if is_pyfuse_op(op) else TORCH_OPS if is_other_work(op) else None
@@ -350,6 +351,7 @@ def _register() -> list[torch.library.Library]:
         for op in (getattr(packet, overload) for overload in packet.overloads()):
             if any(argument.name == "device" for argument in op._schema.arguments):
                 ops.impl(op, partial(_dispatch, op), "PrivateUse1")
+    ops.impl("_efficientzerotensor", partial(_dispatch, aten.zeros.default), "PrivateUse1")
     ops.impl("_copy_from", lambda source, target, *rest: _transfer(target, source, *rest), "PrivateUse1")
     for name in _AUTOCAST_OPS:
         ops.impl(name, partial(_autocast, getattr(aten, name).default), "AutocastPrivateUse1")

@@ -33,7 +33,7 @@ def running_on(request):
     if name.startswith("emulated"):
         place = emulated(single()) if name.endswith("single") else emulated()
     elif name.startswith("cuda"):
-        place, device = contextlib.nullcontext(), request.getfixturevalue("cuda_device")
+        place, device = contextlib.nullcontext(), request.getfixturevalue("kernels_device")
     else:
         place = use_instruction_set(name)
     with use_backend("native"), tf32(False), without_first_use_check(), place:

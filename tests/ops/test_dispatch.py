@@ -76,7 +76,7 @@ def test_a_tensor_of_another_rank_type_or_device_or_an_empty_one_is_refused(proc
         tensors = [(index, x) for index, x in enumerate(values) if isinstance(x, Tensor)]
         for index, x in tensors:
             for wrong in never_right(x):
-                if wrong.is_meta and len(tensors) == 1:  # which asks for the results' shapes
+                if wrong.device != x.device and len(tensors) == 1:  # which is a call for that device
                     continue
                 with pytest.raises(REFUSALS):
                     op(*replaced(values, index, wrong))

@@ -122,8 +122,8 @@ def test_emulated_kernels_pass_every_first_use_check(allow_tf32):
     assert finding.healthy, finding.text
 
 
-def test_cuda_kernels_pass_every_first_use_check(cuda_device):
-    finding = cuda_kernels(cuda_device, "GPU")
+def test_cuda_kernels_pass_every_first_use_check(kernels_device):
+    finding = cuda_kernels(kernels_device, "GPU")
     assert finding.healthy, finding.text
 
 
@@ -188,9 +188,9 @@ def test_missing_kernels_are_announced_with_the_fix():
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_cuda_graphs_replay_on_a_side_stream_without_waiting(name, cuda_device):
+def test_cuda_graphs_replay_on_a_side_stream_without_waiting(name, kernels_device):
     """A capture fails on any launch outside torch's current stream, and on any wait for the GPU."""
-    case, device = EXAMPLES[name], cuda_device
+    case, device = EXAMPLES[name], kernels_device
     with torch.cuda.device(device), use_backend("native"):
         inputs, graph, stream = case.inputs((2, 16, 35, 37), device), torch.cuda.CUDAGraph(), torch.cuda.Stream()
 
@@ -207,10 +207,10 @@ def test_cuda_graphs_replay_on_a_side_stream_without_waiting(name, cuda_device):
         assert all(map(torch.equal, captured, run()))
 
 
-def test_cuda_kernels_follow_their_tensors_device(cuda_device):
-    """`cuda_device` is the last card, so this tells most on a machine with several."""
+def test_cuda_kernels_follow_their_tensors_device(kernels_device):
+    """`kernels_device` is the last card, so this tells most on a machine with several."""
     with use_backend("native"), tf32(False), torch.cuda.device(0):
-        check("hpdcb", (1, 16, 9, 9), cuda_device)
+        check("hpdcb", (1, 16, 9, 9), kernels_device)
         assert torch.cuda.current_device() == 0
 
 
