@@ -12,7 +12,7 @@ constexpr int kThreads = 256, kWarpSize = 32, kWarps = kThreads / kWarpSize;
 constexpr int kDefaultSharedBytes = 48 << 10;
 constexpr unsigned kAllLanes = 0xffffffff;
 
-// How products are computed. Sums are float32 in all four, and all but the first run on tensor cores.
+// The types of maps, and how products of them are computed. Sums are float32 in all four.
 struct Fp32 {
   static constexpr Type kType = Type::kFloat32;
   static constexpr int kBytes = 4;
@@ -32,8 +32,9 @@ struct Bf16 {
 
 struct Card {
   int multiprocessors;
-  int shared_bytes;  // the most that one block may ask for
-  bool tensor_cores;
+  int shared_bytes;     // the most that one block may ask for
+  bool tensor_cores;    // those of sm_80 and later
+  int resident_blocks;  // the most that a multiprocessor holds at once
 };
 
 struct Blocks {

@@ -1,8 +1,9 @@
-// A convolution of up to 3x3 taps, for any channel count, with the skip and the activation fused.
-// Tile   16 pixels wide and up to 32 tall (16 past 16 channels). Past 32 channels it runs in 32x32 squares of weights.
-// Bytes  forward, per pixel and channel: 2 values (3 with a skip). Backward: 3 for each of its two kernels.
-// Flops  18 C^2 per pixel in each kernel: 72 per byte at 16 channels in bfloat16.
-// Limit  memory bandwidth on tensor cores; FMA rate in true float32.
+// A convolution of up to 3x3 taps, for any channel count, with the skip, a batch norm and the activation fused.
+// Backward is one kernel for both gradients. Past 32 channels both run in 32x32 slices of the weights.
+// Tile   16 pixels wide; up to 32 tall forward, and 16 backward.
+// Bytes  per pixel and channel: forward 2 values, backward 4, and in each 1 more for a skip.
+// Flops  18 C^2 per pixel forward: 72 per byte at 16 channels in bfloat16. Backward twice that.
+// Limit  forward memory bandwidth; backward shared-memory bandwidth, since each tap reads the gradient's tile twice.
 #include "cuda/conv3x3.h"
 
 #include "cuda/weight_sums.h"
@@ -10,141 +11,246 @@
 namespace pyfuse::cuda {
 namespace {
 
-constexpr int kMostTaps = 9;
-template <int C>
-constexpr int kGroups = C == 16 ? 4 : 2;
+constexpr int kForwardRows = 4, kBackwardRows = 2;  // of a tile, for each warp
 
-Stencil stencil_of(const Array& weight, int dilation) { return {int(weight.height()), int(weight.width()), dilation}; }
+// How many of G groups hold any of the channels from `first` on.
+template <int G>
+PYFUSE_DEVICE int groups_from(int first, Index channels) {
+  return G == 1 ? 1 : min(G, ceil_div(int(channels) - first, kGroup));
+}
 
-// A gradient as the source makes this the transposed convolution.
-struct Job {
-  Source source;
-  Conv conv;
-  Stencil stencil;
-  float slope;
-  Array out;
+template <class Math, int Pixels>
+PYFUSE_DEVICE void fill_features(const Tile& tile, int groups, const TilePlace& place, const Features& x, int first) {
+  constexpr Padding kPad = Padding::kReplicate;
+  if (x.picture) return fill_from<Math, kPad>(tile, place, x.picture);
+  PYFUSE_KEEP_LOOP
+  for (int group = 0; group < groups; ++group, first += kGroup) {
+    x.skip ? fill_from<Math, kPad, Pixels>(tile, group, place, x.map, x.skip, first,
+                                           [](float a, float b) { return a + b; })
+           : fill_from<Math, kPad, Pixels>(tile, group, place, x.map, first);
+  }
+}
+
+template <class Math, int Pixels>
+PYFUSE_DEVICE void fill_upstream(const Tile& tile, int groups, const TilePlace& place, const Upstream& grad,
+                                 int first) {
+  constexpr Padding kPad = Padding::kZeros;
+  if (grad.picture) return fill_from<Math, kPad>(tile, place, grad.picture);
+  const auto passed = [&](float value, float result) { return leaky_relu_gradient(result, value, grad.slope); };
+  PYFUSE_KEEP_LOOP
+  for (int group = 0; group < groups; ++group, first += kGroup) {
+    if (grad.active) {
+      fill_masked<Math, Pixels>(tile, group, place, grad.map, grad.active, 0, first);
+    } else if (grad.activated) {
+      fill_from<Math, kPad, Pixels>(tile, group, place, grad.map, grad.activated, first, passed);
+    } else {
+      fill_from<Math, kPad, Pixels>(tile, group, place, grad.map, first);
+    }
+  }
+}
+
+struct ForwardJob {
+  NormedConv3x3::In in;  // the norm may be unused
+  Features x;
+  Map y;  // with any number of channels
+  Tile tile = {};
+  Stencil stencil = {};
+  int weights = 0;
+  ChannelValues scale = {}, shift = {};
+  Tiling tiling = {};
 };
 
-template <class Math, int C>
-__global__ void __launch_bounds__(kThreads, kBlocksAtOnce<Math, C>)
-    convolution(const __grid_constant__ Job job, const Grid grid) {
+// The scale and the shift that the bias and any norm give each of `count` results.
+PYFUSE_DEVICE void stage_affine(const ForwardJob& job, int first, int count) {
+  const NormedConv3x3::In& in = job.in;
+  if (thread_number() >= count) return;
+  const int c = first + thread_number();
+  float scale = 1, shift = read_or_zero(in.conv.bias, c);
+  if (in.mean) {
+    scale = read_or_zero(in.norm.weight, c) * rsqrtf(read_or_zero(in.variance, c) + in.eps);
+    shift = (shift - read_or_zero(in.mean, c)) * scale + read_or_zero(in.norm.bias, c);
+  }
+  job.scale.set(thread_number(), scale), job.shift.set(thread_number(), shift);
+}
+
+template <class Math, int G>
+__global__ void __launch_bounds__(kThreads) convolution(const __grid_constant__ ForwardJob job) {
   if constexpr (kCompiled<Math>) {
-    const bool transposed = job.source.is_gradient;
-    const int first_result = int(blockIdx.y) * C, depth = job.source.map.channels();
-    char* memory = shared_memory();
-    const Tile<Math, C> weights(memory, weights_rect(job.stencil.taps(), C));
-    float bias[C / 4] = {};
-    PYFUSE_UNROLL
-    for (int i = 0; i < C / 4; ++i) {
-      const int c = first_result + Sums<Math, C, 1>::first_channel() + i;
-      if (job.conv.bias && c < job.out.channels()) bias[i] = read(job.conv.bias, job.conv.bias.offset(c));
-    }
-    for (unsigned item = blockIdx.x; item < grid.count(); item += gridDim.x) {
-      const Patch patch = grid[item];
-      char* rest = memory;
-      const Tile<Math, C> in(rest, job.stencil.reach(patch.rect));
-      Sums<Math, C, kGroups<C>> sums(patch.rect);
-      for (int first = 0; first < depth; first += C) {
-        fill(in, job.source, patch.image, first);
-        if (depth > C || item == blockIdx.x) {
-          fill_weights(weights, 0, job.conv.weight,
-                       {transposed ? first : first_result, transposed ? first_result : first, transposed});
-        }
-        wait_for_copies();
+    constexpr int kWidth = G * kGroup;
+    const Array& weight = job.in.conv.weight;
+    const int first_out = job.tiling.slice() * kWidth, depth = weight.channels(), top = warp_number() * kForwardRows;
+    stage_affine(job, first_out, kWidth);
+    bool staged = false;
+    job.tiling.for_each_tile([&](const TilePlace& place) {
+      Sums sums[kForwardRows][G] = {};
+      PYFUSE_KEEP_LOOP
+      for (int first = 0; first < (G == 1 ? 1 : depth); first += kWidth) {
+        if (first > 0) __syncthreads();
+        const int groups = groups_from<G>(first, depth);
+        fill_features<Math, tile_pixels(kWarps * kForwardRows, {1, 1})>(job.tile, groups, place, job.x, first);
+        unsigned turn = 0;
+        if (!staged) stage<Math, G, false>({weight, job.weights}, first_out, first, turn, Unscaled());
+        staged = depth <= kWidth;
         __syncthreads();
-        transposed ? sums.convolve_transposed(in, weights, 0, job.stencil, grid)
-                   : sums.convolve(in, weights, 0, job.stencil);
-        __syncthreads();
+        if (job.tiling.has_row(top))
+          convolve_rows(sums, job.tile, top, job.stencil, Squares<Math, G>{job.weights, job.stencil.taps}, groups);
       }
-      sums.transform([&](float value, int i) { return leaky_relu(value + bias[i], job.slope); });
-      sums.write_to(job.out, patch.image, first_result);
-    }
+      if (!job.tiling.has_row(top)) return;
+      PYFUSE_UNROLL
+      for (int n = 0; n < G; ++n) {
+        const int c = first_out + n * kGroup + Sums::first_channel();
+        const Sums scale = job.scale.as_sums(n), shift = job.shift.as_sums(n);
+        const Channels<Owned<Math>> y(job.y, place.image, c, Math::kBytes);
+        const auto result = [&](int m, int half, int i) {
+          return leaky_relu(sums[m][n].value[half][i] * scale.value[0][i] + shift.value[0][i], job.in.slope);
+        };
+        if (job.y.channels % kOwned == 0) {
+          store_rows<Owned<Math>, kForwardRows, 1>(
+              job.y, place, top, first_out + n * kGroup, [&](int m, int, int half) {
+                return to_packet<Math>(
+                    {result(m, half, 0), result(m, half, 1), result(m, half, 2), result(m, half, 3)});
+              });
+          continue;
+        }
+        PYFUSE_UNROLL
+        for (int i = 0; i < kOwned; ++i) {
+          if (c + i >= job.y.channels) break;
+          for_each_owned_pixel<kForwardRows>(place, top, [&](int m, int half, int row, int x) {
+            char* to = reinterpret_cast<char*>(&y[row * place.width + x]) + i * Math::kBytes;
+            if (place.holds(row, x)) store_element<Math>(to, result(m, half, i));
+          });
+        }
+      }
+    });
   }
 }
 
-struct WeightJob {
-  Source input, grad;
-  Stencil stencil;
-  int in_squares;
-  float* parts;
+struct BackwardJob {
+  Features x;
+  Upstream grad;
+  PaddedGradient grad_x;
+  Filter filter;
+  int first_out = 0;
+  float* parts = nullptr;  // of the weights' gradients, if those are wanted
+  Tile x_tile = {}, grad_tile = {};
+  Stencil stencil = {};
+  Tiling tiling = {};
 };
 
-template <class Math, int C>
-__global__ void __launch_bounds__(kThreads, kSummingBlocksAtOnce<Math, C>)
-    weight_gradient(const __grid_constant__ WeightJob job, const Grid grid) {
+// Two blocks on a multiprocessor hide each other's loads. Only this kernel needs to be told, and 0 leaves ptxas free.
+template <class Math, int G>
+constexpr int kBlocksAtOnce = Math::kBytes == 2 && G == 1 ? 2 : 0;
+
+// A block takes one slice of input channels. Launches for later slices of the outputs add to the input's gradient.
+template <class Math, int G>
+__global__ void __launch_bounds__(kThreads, kBlocksAtOnce<Math, G>)
+    convolution_gradient(const __grid_constant__ BackwardJob job) {
   if constexpr (kCompiled<Math>) {
-    WeightSums<Math, C, kMostTaps> sums;
-    for (unsigned item = blockIdx.x; item < grid.count(); item += gridDim.x) {
-      const Patch patch = grid[item];
-      char* memory = shared_memory();
-      const Tile<Math, C> in(memory, job.stencil.reach(patch.rect)), grad(memory, patch.rect);
-      fill(in, job.input, patch.image, int(blockIdx.y) % job.in_squares * C);
-      fill(grad, job.grad, patch.image, int(blockIdx.y) / job.in_squares * C);
-      wait_for_copies();
+    const Array& weight = job.filter.weight;
+    const int first_in = job.tiling.slice() * G * kGroup, top = warp_number() * kBackwardRows;
+    const int out_groups = groups_from<G>(job.first_out, weight.batch());
+    unsigned turn = 0;
+    if (job.grad_x.map) stage<Math, G, true>(job.filter, job.first_out, first_in, turn, Unscaled());
+    WeightSums<Math, G, Stencil::kMostTaps> weight_sums;
+    job.tiling.for_each_tile([&](const TilePlace& place) {
+      fill_upstream<Math, tile_pixels(kWarps * kBackwardRows, {1, 1})>(job.grad_tile, out_groups, place, job.grad,
+                                                                       job.first_out);
+      const int in_groups = groups_from<G>(first_in, weight.channels());
+      if (job.parts)
+        fill_features<Math, tile_pixels(kWarps * kBackwardRows)>(job.x_tile, in_groups, place, job.x, first_in);
       __syncthreads();
-      sums.add(grad, in, patch.rect, job.stencil);
-      __syncthreads();
-    }
-    const int taps = job.stencil.taps();
-    sums.write_part(job.parts + (Index{blockIdx.y} * gridDim.x + blockIdx.x) * weight_part_floats(taps, C), taps);
+      if (job.parts && weight_sums.lies_within(out_groups, in_groups))
+        weight_sums.add(job.grad_tile, 0, job.stencil, job.x_tile, 0, job.tiling.rows);
+      if (!job.grad_x.map || !job.tiling.has_row(top)) return;
+      Sums sums[kBackwardRows][G] = {};
+      convolve_rows(sums, job.grad_tile, top, job.stencil, Squares<Math, G>{job.filter.start, job.stencil.taps},
+                    out_groups);
+      job.grad_x.write<Math>(sums, place, top, first_in, job.first_out > 0);
+    });
+    if (job.parts)
+      weight_sums.write_part(job.parts + job.tiling.block() * weight_part_floats(job.stencil.taps, G), job.stencil);
   }
 }
 
-int halo_tile_bytes(const Stencil& stencil, int rows, int pixel_bytes) {
-  return tile_bytes(stencil.reach({0, 0, rows, kTileWidth}).pixels(), pixel_bytes);
+int widest(const Array& weight) { return std::max(int(weight.batch()), weight.channels()); }
+
+Features features(const Array& x, const Array& skip, const Dense& dense) {
+  return x.channels() < kChunk && !skip ? Features{{}, {}, x} : Features{dense.input(x), dense.input(skip)};
 }
 
-void run(const Job& job, const Context& context) {
-  const int channels = std::max(job.source.map.channels(), job.out.channels());
-  with_format(job.out.type, channels, context.card, context.allow_tf32, [&](auto math, auto width) {
+void run(const NormedConv3x3::In& in, int dilation, const Array& y, const Context& context) {
+  const Array& weight = in.conv.weight;
+  with_format(y.type, widest(weight), context.card, context.allow_tf32, [&](auto math, auto groups) {
     using Math = decltype(math);
-    constexpr int C = decltype(width)::value;
-    const auto bytes = [&](int rows) {
-      return tile_bytes(job.stencil.taps() * C, C * Math::kBytes) +
-             halo_tile_bytes(job.stencil, rows, C * Math::kBytes);
+    constexpr int G = decltype(groups)::value;
+    Dense dense(Math::kType, context);
+    ForwardJob job{in, features(in.x, in.skip, dense), y.type == Math::kType ? as_map(y) : dense.output(y)};
+    const auto lay_out = [&](int rows) {
+      SharedLayout<Math> layout;
+      job.tile = layout.tile(rows, halo_of(weight, dilation), G);
+      job.weights = layout.take(Squares<Math, G>::bytes(int(weight.pixels())));
+      job.scale = layout.channel_values(G), job.shift = layout.channel_values(G);
+      return layout.bytes;
     };
-    const Plan plan(convolution<Math, C>, job.out, kWarps * kGroups<C>, bytes, context);
-    launch(convolution<Math, C>, {plan.blocks, ceil_div(job.out.channels(), C)}, plan.shared_bytes, context, job,
-           plan.grid);
+    const int slices = ceil_div(y.channels(), G * kGroup);
+    job.tiling = Tiling::plan(convolution<Math, G>, Extent::of(y), 0, kForwardRows, lay_out, context, slices);
+    job.stencil = Stencil::over(job.tile, weight, dilation, false);
+    launch(convolution<Math, G>, job.tiling.blocks(), job.tiling.shared_bytes, context, job);
+    dense.finish();
   });
 }
 
 }  // namespace
 
-void convolution_backward(const Source& input, const Conv& conv, int dilation, const Source& grad, const Array& grad_x,
-                          const Conv& grad_conv, const Context& context) {
-  const Stencil stencil = stencil_of(conv.weight, dilation);
-  if (grad_x) run({grad, {conv.weight, {}}, stencil, 1.f, grad_x}, context);
-  if (!grad_conv.weight && !grad_conv.bias) return;
-  const int channels = std::max(input.map.channels(), grad.map.channels());
-  with_format(input.map.type, channels, context.card, context.allow_tf32, [&](auto math, auto width) {
+void convolution_backward(Type type, const Features& x, const Array& weight, int dilation, const Upstream& grad,
+                          const PaddedGradient& grad_x, const Conv& grad_conv, const Context& context) {
+  if (!grad_x.map && !grad_conv.weight && !grad_conv.bias) return;
+  with_format(type, widest(weight), context.card, context.allow_tf32, [&](auto math, auto groups) {
     using Math = decltype(math);
-    constexpr int C = decltype(width)::value;
-    const int part = weight_part_floats(stencil.taps(), C), in_squares = ceil_div(input.map.channels(), C);
-    const int squares = in_squares * ceil_div(grad.map.channels(), C);
-    const auto bytes = [&](int rows) {
-      return std::max(
-          halo_tile_bytes(stencil, rows, C * Math::kBytes) + tile_bytes(rows * kTileWidth, C * Math::kBytes),
-          part * int(sizeof(float)));
+    constexpr int G = decltype(groups)::value;
+    const int taps = int(weight.pixels()), slices = ceil_div(weight.channels(), G * kGroup);
+    BackwardJob job{x, grad, grad_x, {weight, 0}};
+    const auto lay_out = [&](int rows) {
+      SharedLayout<Math> layout;
+      job.x_tile = layout.tile(rows, {0, 0}, G);
+      job.grad_tile = layout.tile(rows, halo_of(weight, dilation), G);
+      job.filter.start = layout.take(Squares<Math, G>::bytes(taps));
+      return std::max(layout.bytes, kWeightSumsBytes);
     };
-    const Plan plan(weight_gradient<Math, C>, grad.map, kWarps * kGroups<C>, bytes, context);
-    const int blocks = ceil_div(plan.blocks, squares);
-    float* parts = context.workspace(Index{squares} * blocks * part);
-    launch(weight_gradient<Math, C>, {blocks, squares}, plan.shared_bytes, context,
-           WeightJob{input, grad, stencil, in_squares, parts}, plan.grid);
-    WeightSink{grad_conv, C, stencil.taps(), in_squares, 1.f}.add_up(parts, squares, blocks, context);
+    job.tiling = Tiling::plan(convolution_gradient<Math, G>, grad_x.extent, grad_x.margin, kBackwardRows, lay_out,
+                              context, slices);
+    job.stencil = Stencil::over(job.grad_tile, weight, dilation, true);
+    const Index blocks = job.tiling.blocks_per_slice();
+    if (grad_conv.weight || grad_conv.bias)
+      job.parts = context.workspace(slices * blocks * weight_part_floats(taps, G));
+    for (; job.first_out < weight.batch(); job.first_out += G * kGroup) {
+      launch(convolution_gradient<Math, G>, job.tiling.blocks(), job.tiling.shared_bytes, context, job);
+      if (job.parts) WeightSink<1>{{grad_conv}, G, taps, job.first_out, slices}.add_up(job.parts, blocks, context);
+    }
   });
 }
 
 void forward(const Conv3x3::In& in, const Conv3x3::Out& out, const Context& context) {
-  run({{in.x, false, in.skip}, in.conv, stencil_of(in.conv.weight, in.dilation), in.slope, out.y}, context);
+  run({in.x, in.conv, {}, {}, {}, in.skip, in.slope, 0}, in.dilation, out.y, context);
 }
 
-// The skip's gradient is the input's, so only grad_in.x is written.
+void forward(const NormedConv3x3::In& in, const Conv3x3::Out& out, const Context& context) {
+  run(in, 1, out.y, context);
+}
+
 void backward(const Conv3x3::In& in, const Conv3x3::Out& out, const Conv3x3::Out& grad_out, const Conv3x3::In& grad_in,
               const Context& context) {
-  convolution_backward({in.x, false, in.skip}, in.conv, in.dilation, {grad_out.y, true, {}, out.y, in.slope}, grad_in.x,
-                       grad_in.conv, context);
+  const Type type = product_type(grad_out.y.type, context.card);
+  Dense dense(type, context);
+  const Upstream grad = grad_out.y.channels() < kChunk && !out.y
+                            ? Upstream{{}, grad_out.y}
+                            : Upstream{dense.input(grad_out.y), {}, dense.input(out.y), in.slope};
+  const Halo halo = halo_of(in.conv.weight, in.dilation);
+  const auto grad_x = PaddedGradient::of(in.x, grad_in.x, std::max(halo.rows, halo.columns), dense);
+  convolution_backward(type, features(in.x, in.skip, dense), in.conv.weight, in.dilation, grad, grad_x, grad_in.conv,
+                       context);
+  grad_x.fold(type, context);
+  dense.finish();
 }
 
 }  // namespace pyfuse::cuda

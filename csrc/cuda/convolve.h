@@ -1,215 +1,205 @@
-// Convolutions between tiles, as products of 16 pixels by C channels within one warp.
-//
-// The pixels of a rectangle, in raster order, form groups of 16, and warp w takes groups w, w + 8 and so on.
-// Sums keep the layout of an m16n8 accumulator, with or without tensor cores: lane 4 g + t holds pixels g and
-// g + 8 of a group, and (as fill_weights orders them) the t-th quarter of their channels.
+// Convolutions of a tile as sums of products, one for each tap, and how a kernel's blocks cover a map with tiles.
 #pragma once
 
-#include "cuda/tile.h"
+#include "cuda/reduce.h"
+#include "cuda/weights.h"
 
 namespace pyfuse::cuda {
 
-constexpr int kGroup = 16;
+// Where a convolution's taps lie in a tile, in bytes from the corner of their window.
+struct Stencil {
+  static constexpr int kMostTaps = 9, kCentre = kMostTaps / 2;
+  int taps, first;  // they are centred in `offsets`, so that the middle tap has a fixed place
+  int offsets[kMostTaps];
 
-template <class Math>
-constexpr bool kOnTensorCores = !std::is_same_v<Math, Fp32>;
-
-// A kernel's body is compiled only where its instructions exist.
-template <class Math>
-constexpr bool kCompiled = kCompiledWithTensorCores || !kOnTensorCores<Math>;
-
-// Two blocks on a multiprocessor hide each other's loads, where 128 registers a thread are enough.
-template <class Math, int C>
-constexpr int kBlocksAtOnce = C == 16 && kOnTensorCores<Math> ? 2 : 1;
-
-// One warp's sums for up to M groups.
-template <class Math, int C, int M>
-class Sums {
- public:
-  static constexpr int kOwned = C / 4;
-  using Features = Tile<Math, C>;
-
-  float values[M][2][kOwned] = {};
-
-  PYFUSE_DEVICE explicit Sums(const Rect& rect) : rect_(rect) {}
-
-  static PYFUSE_DEVICE int first_channel() { return lane_number() % 4 * kOwned; }
-
-  PYFUSE_DEVICE void start_from(const float* bias) {
-    PYFUSE_UNROLL
-    for (int k = 0; k < M * 2 * kOwned; ++k)
-      values[k / kOwned / 2][k / kOwned % 2][k % kOwned] = bias[first_channel() + k % kOwned];
-  }
-
-  // `in` must cover the stencil's reach.
-  PYFUSE_DEVICE void convolve(const Features& in, const Features& weights, int first_tap, const Stencil& stencil) {
-    int centres[M][kRows], pixels[M][kRows];
-    for_each_operand([&](int m, int r, int y, int x) { centres[m][r] = in.pixel(y, x); });
-    PYFUSE_KEEP_LOOP
-    for (int tap = 0; tap < stencil.taps(); ++tap) {
-      const int shift = stencil.dy(tap) * in.rect.width + stencil.dx(tap);
-      PYFUSE_UNROLL
-      for (int k = 0; k < M * kRows; ++k) pixels[k / kRows][k % kRows] = centres[k / kRows][k % kRows] + shift;
-      multiply(in, pixels, weights, first_tap + tap);
+  // Flipped, it is that of the transposed convolution.
+  static Stencil over(const Tile& tile, const Array& weight, int dilation, bool flipped) {
+    const int taps = int(weight.pixels()), columns = int(weight.width());
+    Stencil stencil{taps, kCentre - taps / 2, {}};
+    for (int tap = 0; tap < taps; ++tap) {
+      stencil.offsets[stencil.first + (flipped ? taps - 1 - tap : tap)] =
+          (tap / columns * tile.width + tap % columns) * dilation * kSlotBytes;
     }
+    return stencil;
   }
-
-  // The transpose of `convolve` with replicate padding. A border pixel also gathers, in further steps, from
-  // each output whose tap fell in the padding. Pixels outside the image gather nothing.
-  PYFUSE_DEVICE void convolve_transposed(const Features& grad, const Features& weights, int first_tap,
-                                         const Stencil& stencil, const Grid& image) {
-    int ys[M][kRows], xs[M][kRows], pixels[M][kRows];
-    for_each_operand([&](int m, int r, int y, int x) { ys[m][r] = y, xs[m][r] = x; });
-    PYFUSE_KEEP_LOOP
-    for (int tap = 0; tap < stencil.taps(); ++tap) {
-      const int dy = stencil.dy(tap), dx = stencil.dx(tap);
-      const int down = steps(dy, rect_.top, rect_.height, image.height),
-                across = steps(dx, rect_.left, rect_.width, image.width);
-      PYFUSE_KEEP_LOOP
-      for (int step = 0; step < down * across; ++step) {
-        PYFUSE_UNROLL
-        for (int k = 0; k < M * kRows; ++k) {
-          const int m = k / kRows, r = k % kRows;
-          const int y = reader(ys[m][r], dy, step / across, image.height),
-                    x = reader(xs[m][r], dx, step % across, image.width);
-          pixels[m][r] = image.holds(y, x) ? grad.pixel(y, x) : kZeroPixel;
-        }
-        multiply(grad, pixels, weights, first_tap + tap);
-      }
-    }
-  }
-
-  // Calls `body(m, half, y, x)` for each pixel of the rectangle whose sums, values[m][half], this thread holds.
-  template <class Body>
-  PYFUSE_DEVICE void for_each_pixel(Body body) {
-    PYFUSE_UNROLL
-    for (int k = 0; k < 2 * M; ++k) {
-      const int index = group_start(k / 2) + lane_number() / 4 + k % 2 * 8;
-      if (index < rect_.pixels()) body(k / 2, k % 2, rect_.top + index / rect_.width, rect_.left + index % rect_.width);
-    }
-  }
-
-  // Writes the pixels inside the image, on top of what is there if `accumulate`.
-  PYFUSE_DEVICE void write_to(const Array& map, Index image, int channel_offset = 0, bool accumulate = false) {
-    for_each_pixel([&](int m, int half, int y, int x) {
-      if (y >= map.height() || x >= map.width()) return;
-      float earlier[kOwned] = {};
-      if (accumulate) read_channels(map, map.offset(image, 0, y, x), channel_offset + first_channel(), earlier);
-      PYFUSE_UNROLL
-      for (int i = 0; i < kOwned; ++i) earlier[i] += values[m][half][i];
-      write_channels(map, map.offset(image, 0, y, x), channel_offset + first_channel(), earlier);
-    });
-  }
-
-  template <class Change>
-  PYFUSE_DEVICE void transform(Change change) {
-    PYFUSE_UNROLL
-    for (int k = 0; k < M * 2 * kOwned; ++k) {
-      float& value = values[k / kOwned / 2][k / kOwned % 2][k % kOwned];
-      value = change(value, k % kOwned);
-    }
-  }
-
- private:
-  // How many pixels of a group a lane addresses: one row for ldmatrix, or the two whose sums it holds.
-  static constexpr int kRows = kOnTensorCores<Math> ? 1 : 2;
-
-  static PYFUSE_DEVICE int group_start(int m) { return (warp_number() + m * kWarps) * kGroup; }
-
-  template <class Body>
-  PYFUSE_DEVICE void for_each_operand(Body body) const {
-    PYFUSE_UNROLL
-    for (int k = 0; k < M * kRows; ++k) {
-      const int row = kOnTensorCores<Math> ? lane_number() % kGroup : lane_number() / 4 + k % kRows * 8;
-      const int index = least(group_start(k / kRows) + row, rect_.pixels() - 1);
-      body(k / kRows, k % kRows, rect_.top + index / rect_.width, rect_.left + index % rect_.width);
-    }
-  }
-
-  static PYFUSE_DEVICE int steps(int shift, int first, int length, int size) {
-    return shift < 0 && first <= 0 ? 1 - shift : shift > 0 && first + length >= size ? 1 + shift : 1;
-  }
-
-  // The output that read coordinate `i` through a tap at `shift`, or -1.
-  static PYFUSE_DEVICE int reader(int i, int shift, int step, int size) {
-    const bool reached = step == 0 ? i >= 0 && i < size : i == (shift < 0 ? 0 : size - 1);
-    return reached ? i - shift + (shift < 0 ? -step : step) : -1;
-  }
-
-  PYFUSE_DEVICE void multiply(const Features& in, const int (&pixels)[M][kRows], const Features& weights, int tap) {
-    const int lane = lane_number();
-    if constexpr (kOnTensorCores<Math>) {
-      PYFUSE_UNROLL
-      for (int slot = 0; slot < Features::kSlots; slot += 2) {
-        uint32_t b[C / 16][4], a[4];
-        PYFUSE_UNROLL
-        for (int n = 0; n < C / 16; ++n)
-          load_matrices(b[n], weights.slot(tap * C + n * 16 + lane / 16 * 8 + lane % 8, slot + lane / 8 % 2));
-        PYFUSE_UNROLL
-        for (int m = 0; m < M; ++m) {
-          if (group_start(m) >= rect_.pixels()) break;
-          load_matrices(a, in.slot(pixels[m][0], slot + lane / 16));
-          PYFUSE_UNROLL
-          for (int n = 0; n < C / 8; ++n) {
-            mma(Math{}, values[m][0][2 * n], values[m][0][2 * n + 1], values[m][1][2 * n], values[m][1][2 * n + 1], a,
-                b[n / 2][n % 2 * 2], b[n / 2][n % 2 * 2 + 1]);
-          }
-        }
-      }
-    } else {
-      PYFUSE_KEEP_LOOP
-      for (int c = 0; c < C; c += 4) {
-        float b[kOwned][4], a[4];
-        PYFUSE_UNROLL
-        for (int i = 0; i < kOwned; ++i) weights.load(tap * C + i / 2 * 8 + lane % 4 * 2 + i % 2, c, b[i]);
-        PYFUSE_UNROLL
-        for (int k = 0; k < 2 * M; ++k) {
-          if (group_start(k / 2) >= rect_.pixels()) break;
-          in.load(pixels[k / 2][k % 2], c, a);
-          PYFUSE_UNROLL
-          for (int j = 0; j < 4 * kOwned; ++j)
-            values[k / 2][k % 2][j % kOwned] += a[j / kOwned] * b[j % kOwned][j / kOwned];
-        }
-      }
-    }
-  }
-
-  Rect rect_;
 };
 
-// Calls `body(Math{}, width)` with the number format for a map's type, and a width of 16 or 32 as a constant.
+inline Halo halo_of(const Array& weight, int dilation) {
+  return {int(weight.height()) / 2 * dilation, int(weight.width()) / 2 * dilation};
+}
+
+// Adds the convolution of the first `groups` groups of a tile to M rows of sums. `corners[m]` is where the window of
+// pixel `lane % 16` of row m starts.
+template <class Math, int G, int M>
+PYFUSE_DEVICE void convolve(Sums (&sums)[M][G], const Tile& tile, const int (&corners)[M], const Stencil& stencil,
+                            const Squares<Math, G>& weights, int groups = G) {
+  PYFUSE_KEEP_LOOP
+  for (int group = 0; group < groups; ++group) {
+    _Pragma("unroll 3") for (int tap = 0; tap < weights.taps; ++tap) {
+      Fragment<Math> b[G];
+      PYFUSE_UNROLL
+      for (int n = 0; n < G; ++n) b[n] = weights.operand(tap, group, n);
+      const int offset = stencil.offsets[Stencil::kCentre - weights.taps / 2 + tap];
+      PYFUSE_UNROLL
+      for (int m = 0; m < M; ++m) {
+        const auto a = tile.operand<Math>(corners[m], group, offset);
+        PYFUSE_UNROLL
+        for (int n = 0; n < G; ++n) multiply(sums[m][n], a, b[n]);
+      }
+    }
+  }
+}
+
+// The same for M whole rows of a tile, from row `first` on.
+template <class Math, int G, int M>
+PYFUSE_DEVICE void convolve_rows(Sums (&sums)[M][G], const Tile& tile, int first, const Stencil& stencil,
+                                 const Squares<Math, G>& weights, int groups = G) {
+  int corners[M];
+  PYFUSE_UNROLL
+  for (int m = 0; m < M; ++m) corners[m] = (first + m) * tile.width + lane_number() % kGroup;
+  convolve(sums, tile, corners, stencil, weights, groups);
+}
+
+// The type of the maps that the kernels read and write, for a result of this type.
+inline Type product_type(Type type, const Card& card) { return card.tensor_cores ? type : Type::kFloat32; }
+
+// Calls `body(Math{}, groups)` with the number format for a map's type, and 1 or 2 groups of channels as a constant.
 template <class Body>
 void with_format(Type type, int channels, const Card& card, bool allow_tf32, Body body) {
-  const auto with_width = [&](auto math) {
-    channels <= 16 ? body(math, std::integral_constant<int, 16>()) : body(math, std::integral_constant<int, 32>());
+  const auto with_groups = [&](auto math) {
+    channels <= kGroup ? body(math, std::integral_constant<int, 1>()) : body(math, std::integral_constant<int, 2>());
   };
-  if (!card.tensor_cores || (type == Type::kFloat32 && !allow_tf32)) return with_width(Fp32{});
-  type == Type::kFloat32 ? with_width(Tf32{}) : type == Type::kFloat16 ? with_width(Fp16{}) : with_width(Bf16{});
+  if (type == Type::kFloat32 && allow_tf32 && card.tensor_cores) return with_groups(Tf32{});
+  with_type(product_type(type, card), with_groups);
 }
 
-// The tallest tile, from `most` rows down to 4, whose `bytes(rows)` fit the card; 0 if none does.
-template <class Bytes>
-int rows_that_fit(int most, const Card& card, Bytes bytes) {
-  for (int rows = most; rows >= 4; rows /= 2) {
-    if (bytes(rows) <= card.shared_bytes) return rows;
+constexpr int kLeastRows = 4;  // a card that cannot hold tiles this tall is not worth a fused kernel
+
+struct Extent {
+  Index images;
+  int height, width;
+
+  static Extent of(const Array& map) { return {map.batch(), int(map.height()), int(map.width())}; }
+};
+
+// How a kernel covers a map. A block stays resident and walks tiles of one image, so it stages its weights only once.
+struct Tiling {
+  Extent extent;
+  int margin;    // how far the tiles go past it on each side
+  int slices;    // how many blocks take each tile, for a slice of its channels each
+  int rows = 0;  // of a tile
+  int columns = 0, blocks_per_image = 0, shared_bytes = 0;
+  int step_down = 0, step_across = 0;  // from one of a block's tiles to its next, in pixels
+
+  // Each warp takes `warp_rows` rows of a tile, which is less than full height where the card or the map is small.
+  // `lay_out(rows)` gives the shared memory for tiles of that height, and is last called with the one chosen.
+  template <class Kernel, class LayOut>
+  static Tiling plan(Kernel kernel, const Extent& extent, int margin, int warp_rows, LayOut lay_out,
+                     const Context& context, int slices = 1) {
+    Tiling tiling{extent, margin, slices};
+    const int covered = extent.height + 2 * margin;
+    const Index copies = extent.images * slices;
+    tiling.columns = ceil_div(extent.width + 2 * margin, kTileWidth);
+    int rows = kWarps * warp_rows;
+    while (rows > warp_rows && lay_out(rows) > context.card.shared_bytes) rows -= warp_rows;
+    int down = ceil_div(covered, rows);
+    if (2 * down * tiling.columns * copies <= context.card.multiprocessors) down *= 2;
+    tiling.rows = round_up(ceil_div(covered, down), warp_rows);
+    const int count = ceil_div(covered, tiling.rows) * tiling.columns;
+    tiling.shared_bytes = lay_out(tiling.rows);
+    if (tiling.shared_bytes > context.card.shared_bytes)
+      throw std::runtime_error("CUDA: this card has too little shared memory for the kernel");
+    const int most = int(std::max<Index>(1, resident_blocks(kernel, tiling.shared_bytes, context) / copies));
+    tiling.blocks_per_image = ceil_div(count, ceil_div(count, most));
+    tiling.step_down = tiling.blocks_per_image / tiling.columns * tiling.rows;
+    tiling.step_across = tiling.blocks_per_image % tiling.columns * kTileWidth;
+    return tiling;
   }
-  return 0;
-}
 
-// How a kernel covers a map. Its blocks stay resident and walk the tiles, so weights are staged only once.
-struct Plan {
-  Grid grid;
-  int shared_bytes, blocks;
+  Blocks blocks() const { return {extent.images, blocks_per_image * slices}; }
+  PYFUSE_SHARED Index blocks_per_slice() const { return extent.images * blocks_per_image; }
 
-  template <class Kernel, class Bytes>
-  Plan(Kernel kernel, const Array& map, int most_rows, Bytes bytes, const Context& context) {
-    const int rows = rows_that_fit(most_rows, context.card, bytes);
-    if (rows == 0) throw std::runtime_error("CUDA: this card has too little shared memory for the kernel");
-    grid = {map.batch(), int(map.height()), int(map.width()), rows, kTileWidth};
-    if (grid.count() > INT32_MAX) throw std::runtime_error("CUDA: the input has too many tiles");
-    shared_bytes = bytes(rows);
-    blocks = int(least<Index>(grid.count(), resident_blocks(kernel, shared_bytes, context)));
+  static PYFUSE_DEVICE Index image() { return blockIdx.x; }
+  PYFUSE_DEVICE int slice() const { return int(blockIdx.y % unsigned(slices)); }
+  // The block's number, counted as [slice][image][block].
+  PYFUSE_DEVICE Index block() const {
+    return slice() * blocks_per_slice() + image() * blocks_per_image + blockIdx.y / unsigned(slices);
+  }
+
+  // Whether a tile has the warp's rows, which start at `top`. The vote tells the compiler that its lanes stay together.
+  PYFUSE_DEVICE bool has_row(int top) const { return __all_sync(kAllLanes, top < rows); }
+
+  // Calls `body(place)` for each of the block's tiles, with a barrier after each.
+  template <class Body>
+  PYFUSE_DEVICE void for_each_tile(Body body) const {
+    const unsigned first = blockIdx.y / unsigned(slices);
+    int top = first / unsigned(columns) * rows - margin, left = first % unsigned(columns) * kTileWidth - margin;
+    PYFUSE_KEEP_LOOP
+    while (top < extent.height + margin) {
+      body(TilePlace{image(), top, left, extent.height, extent.width});
+      top += step_down, left += step_across;
+      if (left >= extent.width + margin) top += rows, left -= columns * kTileWidth;
+      __syncthreads();
+    }
   }
 };
+
+// Calls `body(m, half, y, x)` for each pixel of M rows, from row `first` of a tile on, whose sums this lane holds.
+template <int M, class Body>
+PYFUSE_DEVICE void for_each_owned_pixel(const TilePlace& place, int first, Body body) {
+  PYFUSE_UNROLL
+  for (int k = 0; k < 2 * M; ++k) body(k / 2, k % 2, place.top + first + k / 2, place.left + Sums::row() + k % 2 * 8);
+}
+
+// Stores `value(m, group, half)`, a lane's kOwned channels as a T, for each of those pixels that lies in the image.
+template <class T, int M, int G, class Value>
+PYFUSE_DEVICE void store_rows(const Map& map, const TilePlace& place, int first, int first_channel, Value value) {
+  const int c = first_channel + Sums::first_channel();
+  const Channels<T> to(map, place.image, c, sizeof(T) / kOwned);
+  PYFUSE_UNROLL
+  for (int n = 0; n < G; ++n) {
+    const int width = c + n * kGroup < map.channels ? place.width : 0;
+    for_each_owned_pixel<M>(place, first, [&](int m, int half, int y, int x) {
+      T* own = &to[y * place.width + x];
+      const T packet = value(m, n, half);
+      if ((y < place.height) & (x < width)) own[n * kGroup / kOwned] = packet;
+    });
+  }
+}
+
+// Of four lanes whose numbers differ in the bits `mask` and `2 * mask`, lane i gets the total of their values i.
+template <class Value>
+PYFUSE_DEVICE Value reduce_scatter(Value a, Value b, Value c, Value d, int mask) {
+  const auto exchange = [](Value first, Value second, int mask) {
+    const bool later = lane_number() & mask;
+    return (later ? Value(second) : Value(first)) + from_lane(later ? Value(first) : Value(second), mask);
+  };
+  return exchange(exchange(a, b, mask), exchange(c, d, mask), 2 * mask);
+}
+
+// From the lanes' values for [half] of two rows, the total for the pixel at `totalled_row()` and `totalled_column()`.
+template <class Value>
+PYFUSE_DEVICE Value total_over_channels(const Value (&upper)[2], const Value (&lower)[2]) {
+  return reduce_scatter(upper[0], upper[1], lower[0], lower[1], 1);
+}
+PYFUSE_DEVICE int totalled_row() { return lane_number() / 2 % 2; }
+PYFUSE_DEVICE int totalled_column() { return Sums::row() + lane_number() % 2 * 8; }
+
+// From the lanes' values for each of their channels, the total of one channel over half the warp.
+template <class Value>
+PYFUSE_DEVICE Value total_over_rows(const Value (&own)[kOwned]) {
+  return reduce_scatter(own[0], own[1], own[2], own[3], 4);
+}
+
+// Writes such totals for each group into the warp's row of `parts`, which is [warp][channel].
+template <class Value, int G>
+PYFUSE_DEVICE void write_warp_parts(const Value (&totals)[G], Value* parts, int channels) {
+  PYFUSE_UNROLL
+  for (int n = 0; n < G; ++n) {
+    const Value total = sum_over_lanes(totals[n], kWarpSize / 2);
+    const int c = n * kGroup + Sums::first_channel() + Sums::row();
+    if (Sums::row() < kOwned && c < channels) parts[warp_number() * channels + c] = total;
+  }
+}
 
 }  // namespace pyfuse::cuda

@@ -32,8 +32,6 @@ bool is_dense_map(const Array& map, Type type) {
          (map.batch() == 1 || map.stride[0] % kChunk == 0);
 }
 
-Map as_map(const Array& map) { return {address(map, 0), map.stride[0] * bytes_of(map.type), map.channels()}; }
-
 }  // namespace
 
 void copy(const Array& from, const Array& to, const Context& context) {
@@ -61,6 +59,10 @@ Map Dense::input(const Array& map) const {
 Map Dense::output(const Array& map) {
   if (!map || is_dense_map(map, type_)) return as_map(map);
   return as_map(pending_.emplace_back(map_like(map), map).first);
+}
+
+Map Dense::workspace(Index images, int channels, Index pixels) const {
+  return as_map(map_like({nullptr, {images, channels, 1, pixels}, {}, type_}));
 }
 
 Array Dense::planes(const Array& array) const {

@@ -18,6 +18,9 @@ struct Map {
   PYFUSE_SHARED char* image(Index number) const { return data + number * image_bytes; }
 };
 
+// An array that is dense and channels-last already.
+inline Map as_map(const Array& map) { return {address(map, 0), map.stride[0] * bytes_of(map.type), map.channels()}; }
+
 // Copies and converts between any two layouts. Channels that `from` lacks become zero.
 void copy(const Array& from, const Array& to, const Context& context);
 
@@ -28,6 +31,7 @@ class Dense {
 
   Map input(const Array& map) const;
   Map output(const Array& map);
+  Map workspace(Index images, int channels, Index pixels) const;
 
   // A contiguous (N, C, H, W) array, aligned to 16 bytes.
   Array planes(const Array& array) const;

@@ -53,6 +53,47 @@ PYFUSE_DEVICE void write(const Array& array, Index offset, float value) {
   }
 }
 
+// The same where the type is known: `T` is Fp32, Tf32, Fp16 or Bf16.
+template <class T>
+PYFUSE_DEVICE float load_element(const char* from) {
+  return T::kBytes == 4 ? *reinterpret_cast<const float*>(from)
+                        : widen(T::kType, *reinterpret_cast<const uint16_t*>(from));
+}
+
+template <class T>
+PYFUSE_DEVICE void store_element(char* to, float value) {
+  if constexpr (T::kBytes == 4) {
+    *reinterpret_cast<float*>(to) = value;
+  } else {
+    *reinterpret_cast<uint16_t*>(to) = uint16_t(pack(T{}, value, value));
+  }
+}
+
+template <class T, int N>
+PYFUSE_DEVICE Packet<N * T::kBytes / 4> to_packet(const float (&values)[N]) {
+  Packet<N * T::kBytes / 4> packet;
+  PYFUSE_UNROLL
+  for (int i = 0; i < N * T::kBytes / 4; ++i) {
+    if constexpr (T::kBytes == 4) {
+      packet.word[i] = as_bits(values[i]);
+    } else {
+      packet.word[i] = pack(T{}, values[2 * i], values[2 * i + 1]);
+    }
+  }
+  return packet;
+}
+
+template <class T, int N>
+PYFUSE_DEVICE void from_packet(const Packet<N * T::kBytes / 4>& packet, float (&values)[N]) {
+  PYFUSE_UNROLL
+  for (int i = 0; i < N; ++i) {
+    const uint32_t word = packet.word[i * T::kBytes / 4];
+    values[i] = T::kBytes == 4                         ? as_float(word)
+                : T::kType == Type::kBFloat16 && i % 2 ? as_float(word & 0xffff0000)
+                                                       : widen(T::kType, word >> i % 2 * 16);
+  }
+}
+
 // Whether channels `first` to `first + N` of the pixel at `offset` can move as aligned packets.
 template <int N>
 PYFUSE_DEVICE bool packed(const Array& array, Index offset, int first) {

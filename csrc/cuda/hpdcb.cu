@@ -1,230 +1,284 @@
-// HPDCB up to 32 channels. Forward is one launch: all 27 taps' weights, the input tile and each 1x3 result stay in
-// shared memory, and the sum of the branches in registers. Backward is one launch for each dilated branch, which
-// recomputes its 1x3 result and gives both weight gradients, beside the plain convolution's kernels for the 3x3.
-// Tile   16 pixels wide; forward up to 24 tall (16 past 16 channels) and backward up to 16, with a halo of 3.
-// Bytes  per pixel and channel: forward 2 values, and 1 byte of ReLU bits in training; backward 16 values, 5 bytes.
-// Flops  forward 54 C^2 per pixel: 216 per byte at 16 channels in bfloat16. Backward 126 C^2.
-// Limit  shared-memory bandwidth: each tap reads the tile again, 27 C values per pixel for 2 C of global traffic.
-#include "cuda/conv3x3.h"
-#include "cuda/weight_sums.h"
+// HPDCB's forward pass, up to 32 channels, in one launch. All 27 taps' weights and the input tile are in shared memory.
+// A warp takes a few rows. It feeds each row of a 1x3's result to the 3x1 straight from its registers, so nothing is
+// written back, and no warp waits for another. The price is that it computes the 1x3s of its halo rows too.
+// Tile   16 pixels wide and up to 32 tall, with a halo of 3.
+// Bytes  per pixel and channel: 2 values, and 1 byte of ReLU bits in training.
+// Flops  54 C^2 per pixel, and a third more for the halo rows: 290 per byte at 16 channels in bfloat16.
+// Limit  shared-memory bandwidth at 16 channels, and the tensor cores at 32.
+#include "cuda/hpdcb.h"
+
+#include "cuda/pool.h"
 
 namespace pyfuse::cuda {
 namespace {
 
-constexpr int kBranches = Hpdcb::kBranches, kHalo = kBranches, kConvs = 1 + 2 * kBranches, kTaps = 9 + 6 * kBranches;
-constexpr int kBackwardRows = 16;
-template <int C>
-constexpr int kGroups = C == 16 ? 3 : 2;
+constexpr int kConvs = 1 + 2 * kBranches, kPitch = kTileWidth + 2 * kHpdcbHalo;
 
-PYFUSE_SHARED Stencil row_stencil(int dilation) { return {1, 3, dilation}; }
-PYFUSE_SHARED Stencil column_stencil(int dilation) { return {3, 1, dilation}; }
+// Of a tile, for each warp: as many as the registers hold.
+template <class Math, int G>
+constexpr int kRows = Math::kBytes == 2 ? 3 : (std::is_same_v<Math, Tf32> ? 4 : 2) / G;
 
-int forward_bytes(int rows, int channels, int pixel_bytes) {
-  const Rect rect{0, 0, rows, kTileWidth};
-  return kConvs * channels * int(sizeof(float)) + tile_bytes(kTaps * channels, pixel_bytes) +
-         tile_bytes(rect.grown(kHalo, kHalo).pixels(), pixel_bytes) +
-         tile_bytes(rect.grown(kHalo, 0).pixels(), pixel_bytes);
+// Shared memory starts with the biases and the weights: the 3x3's, and then each branch's 1x3 and 3x1.
+template <int G>
+constexpr int kBiasBytes = ChannelValues::bytes(kConvs * G * kGroup);
+
+template <class Math, int G>
+PYFUSE_SHARED constexpr Squares<Math, G> weights_of(int conv) {
+  return {kBiasBytes<G> + Squares<Math, G>::bytes(conv ? 6 + 3 * conv : 0), conv ? 3 : 9};
 }
 
-int backward_bytes(int rows, int dilation, int channels, int pixel_bytes) {
-  const Rect around = Rect{0, 0, rows, kTileWidth}.grown(dilation, dilation);
-  return channels * int(sizeof(float)) + tile_bytes(9 * channels, pixel_bytes) +
-         tile_bytes(around.grown(0, dilation).pixels(), pixel_bytes) + 2 * tile_bytes(around.pixels(), pixel_bytes);
+template <int G>
+PYFUSE_DEVICE Sums bias_of(int conv, int group) {
+  return ChannelValues{0}.as_sums(conv * G + group);
 }
 
-template <int C>
-PYFUSE_DEVICE void fill_bias(float* to, const Array& bias) {
-  const int c = thread_number();
-  if (c < C) to[c] = c < bias.batch() ? read(bias, bias.offset(c)) : 0.f;
-}
-
-// middle = relu(1x3 convolution of x), over a rectangle.
-template <int M, class Math, int C>
-PYFUSE_DEVICE void fill_middle(const Tile<Math, C>& middle, const Rect& rect, const Tile<Math, C>& x,
-                               const Tile<Math, C>& weights, int first_tap, const float* bias, int dilation) {
-  Sums<Math, C, M> sums(rect);
-  sums.start_from(bias);
-  sums.convolve(x, weights, first_tap, row_stencil(dilation));
-  sums.transform([](float value, int) { return relu(value); });
-  sums.for_each_pixel([&](int m, int half, int y, int at) {
-    middle.store(middle.pixel(y, at), sums.first_channel(), sums.values[m][half]);
-  });
-}
-
-struct ForwardJob {
-  Source x;
-  Conv convs[kConvs];  // the 3x3, and then each branch's 1x3 and 3x1
-  Hpdcb::Out out;
+struct Job {
+  Filter filters[kConvs];
+  Array biases[kConvs];
+  Map x, y, active;
+  Array maps;  // the poolings over channels, if poolings are wanted
+  SumAndMax* parts;
+  int channels, totals_start;
+  float per_channel;
+  Tile tile;
+  Tiling tiling;
 };
 
-PYFUSE_DEVICE int first_tap_of(int conv) { return conv ? 6 + 3 * conv : 0; }
+template <class Math, int G>
+int lay_out(int rows, Job& job) {
+  SharedLayout<Math> layout{weights_of<Math, G>(kConvs).start};
+  job.tile = layout.tile(rows, {kHpdcbHalo, kHpdcbHalo}, G);
+  job.totals_start = layout.take(kThreads * sizeof(SumAndMax[G]));
+  return layout.bytes;
+}
 
-template <class Math, int C>
-__global__ void __launch_bounds__(kThreads, kBlocksAtOnce<Math, C>)
-    pyramid(const __grid_constant__ ForwardJob job, const Grid grid) {
-  if constexpr (kCompiled<Math>) {
-    constexpr int M = kGroups<C>, kOwned = C / 4;
-    float* biases = reinterpret_cast<float*>(shared_memory());
-    char* memory = reinterpret_cast<char*>(biases + kConvs * C);
-    const Tile<Math, C> weights(memory, weights_rect(kTaps, C));
-    PYFUSE_KEEP_LOOP
-    for (int conv = 0; conv < kConvs; ++conv) {
-      fill_weights(weights, first_tap_of(conv), job.convs[conv].weight);
-      fill_bias<C>(biases + conv * C, job.convs[conv].bias);
+// One warp's R rows of the result.
+template <class Math, int G, int R, bool WithBits>
+struct Pyramid {
+  const Tile& tile;
+  Sums total[R][G];
+  uint32_t active[R][G] = {};  // byte i is for value i, with the two halves' ReLU bits in its two nibbles
+
+  PYFUSE_DEVICE Fragment<Math> input(int y, int x, int group) const {
+    const int corner = warp_number() * R * kPitch + lane_number() % kGroup;
+    return tile.operand<Math>(corner, group, ((y + kHpdcbHalo) * kPitch + x + kHpdcbHalo) * kSlotBytes);
+  }
+
+  // Adds the last ReLU of a branch's sums to the total. Branch 0, the 3x3, comes first.
+  template <int Branch>
+  PYFUSE_DEVICE void include(int row, int group, const Sums& sums) {
+    PYFUSE_UNROLL
+    for (int k = 0; k < 2 * kOwned; ++k) {
+      const int half = k / kOwned, i = k % kOwned;
+      const float value = sums.value[half][i];
+      if (WithBits && !(value <= 0.f)) active[row][group] |= 1u << (8 * i + 4 * half + Branch);
+      float& sum = total[row][group].value[half][i];
+      sum = Branch ? sum + larger(value, 0.f) : larger(value, 0.f);
+      // Or the compiler shares the additions among the branches, which then hold all rows' sums at once.
+      asm volatile("// %1" : "+f"(sum) : "n"(Branch));
     }
-    for (unsigned item = blockIdx.x; item < grid.count(); item += gridDim.x) {
-      const Patch patch = grid[item];
-      char* rest = memory;
-      const Tile<Math, C> x(rest, patch.rect.grown(kHalo, kHalo));
-      fill(x, job.x, patch.image);
-      wait_for_copies();
-      Sums<Math, C, M> total(patch.rect);
-      Packet<kOwned / 4> active[M][2] = {};
-      PYFUSE_KEEP_LOOP
-      for (int dilation = 0; dilation <= kBranches; ++dilation) {  // 0 stands for the 3x3
-        const int conv = 2 * dilation;
-        char* spare = rest;
-        const Tile<Math, C> middle(spare, patch.rect.grown(dilation, 0));
-        if (dilation > 1) __syncthreads();
-        if (dilation > 0)
-          fill_middle<M + 1>(middle, middle.rect, x, weights, first_tap_of(conv - 1), biases + (conv - 1) * C,
-                             dilation);
-        __syncthreads();
-        Sums<Math, C, M> branch(patch.rect);
-        branch.start_from(biases + conv * C);
-        dilation ? branch.convolve(middle, weights, first_tap_of(conv), column_stencil(dilation))
-                 : branch.convolve(x, weights, 0, {3, 3, 1});
+  }
+
+  // Each row of the input is loaded once for the three rows of results that a column of taps takes it to.
+  PYFUSE_DEVICE void start_with_square() {
+    PYFUSE_UNROLL
+    for (int k = 0; k < R * G; ++k) total[k / G][k % G] = k < G ? bias_of<G>(0, k) : total[0][k % G];
+    PYFUSE_UNROLL
+    for (int step = 0; step < 3 * G; ++step) {
+      const int x = step % 3, group = step / 3;
+      Fragment<Math> column[3][G];
+      PYFUSE_UNROLL
+      for (int k = 0; k < 3 * G; ++k)
+        column[k / G][k % G] = weights_of<Math, G>(0).operand(k / G * 3 + x, group, k % G);
+      PYFUSE_UNROLL
+      for (int y = -1; y <= R; ++y) {
+        const Fragment<Math> a = input(y, x - 1, group);
         PYFUSE_UNROLL
-        for (int k = 0; k < M * 2 * kOwned; ++k) {
-          const int m = k / kOwned / 2, half = k / kOwned % 2, i = k % kOwned;
-          const float value = branch.values[m][half][i];
-          total.values[m][half][i] += relu(value);
-          active[m][half].word[i / 4] |= value <= 0.f ? 0u : 1u << (i % 4 * 8 + dilation);
+        for (int k = 0; k < 3 * G; ++k) {
+          if (const int row = y + 1 - k / G; row >= 0 && row < R) multiply(total[row][k % G], a, column[k / G][k % G]);
         }
       }
-      total.write_to(job.out.y, patch.image);
-      if (!job.out.active) continue;
-      total.for_each_pixel([&](int m, int half, int y, int at) {
-        if (grid.holds(y, at))
-          write_bytes<kOwned>(job.out.active, job.out.active.offset(patch.image, 0, y, at), total.first_channel(),
-                              active[m][half]);
-      });
     }
+    PYFUSE_UNROLL
+    for (int k = 0; k < R * G; ++k) include<0>(k / G, k % G, total[k / G][k % G]);
+  }
+
+  // The bias and the taps of a 1x3 or 3x1, for N groups of its results.
+  template <int N>
+  struct Line {
+    Sums bias[N];
+    Fragment<Math> taps[N][3 * G];
+
+    PYFUSE_DEVICE Line(int conv, int first) {
+      PYFUSE_UNROLL
+      for (int n = 0; n < N; ++n) {
+        bias[n] = bias_of<G>(conv, first + n);
+        PYFUSE_UNROLL
+        for (int k = 0; k < 3 * G; ++k) taps[n][k] = weights_of<Math, G>(conv).operand(k / G, k % G, first + n);
+      }
+    }
+
+    // Calls `use(n, sums)` with one row of results, from `operand(tap, group)`.
+    template <class Operand, class Use>
+    PYFUSE_DEVICE void apply(Operand operand, Use use) const {
+      Sums sums[N];
+      PYFUSE_UNROLL
+      for (int k = 0; k < 3 * G; ++k) {
+        const Fragment<Math> a = operand(k / G, k % G);
+        PYFUSE_UNROLL
+        for (int n = 0; n < N; ++n) sums[n] = k ? sums[n] : bias[n], multiply(sums[n], a, taps[n][k]);
+      }
+      PYFUSE_UNROLL
+      for (int n = 0; n < N; ++n) use(n, sums[n]);
+    }
+  };
+
+  template <int Dilation>
+  PYFUSE_DEVICE void add_branch() {
+    constexpr int kTogether = Math::kBytes == 2 ? G : 1;  // groups whose taps fit the registers
+    Fragment<Math> middle[R + 2 * Dilation][G];
+    PYFUSE_UNROLL
+    for (int first = 0; first < G; first += kTogether) {
+      if (first > 0) __syncwarp();  // or the compiler keeps the input's rows from the last group, and spills
+      const Line<kTogether> row(2 * Dilation - 1, first);
+      PYFUSE_UNROLL
+      for (int y = 0; y < R + 2 * Dilation; ++y) {
+        if (y % Dilation >= R) continue;  // no tap of the 3x1 reaches it
+        row.apply([&](int tap, int group) { return input(y - Dilation, (tap - 1) * Dilation, group); },
+                  [&](int n, const Sums& sums) { middle[y][first + n] = rectified_operand<Math>(sums); });
+      }
+    }
+    PYFUSE_UNROLL
+    for (int n = 0; n < G; ++n) {
+      const Line<1> column(2 * Dilation, n);
+      PYFUSE_UNROLL
+      for (int y = 0; y < R; ++y) {
+        column.apply([&](int tap, int group) { return middle[y + tap * Dilation][group]; },
+                     [&](int, const Sums& sums) { include<Dilation>(y, n, sums); });
+      }
+    }
+  }
+
+  PYFUSE_DEVICE void compute() {
+    start_with_square();
+    PYFUSE_KEEP_LOOP  // unrolled, the compiler interleaves the branches and runs out of registers
+            for (int dilation = 1; dilation <= kBranches; ++dilation) dilation == 1
+        ? add_branch<1>()
+    : dilation == 2 ? add_branch<2>()
+                    : add_branch<3>();
+  }
+};
+
+// The poolings of the results, which are never negative, so that channels of padding leave the maxima alone.
+template <int G>
+struct Poolings {
+  SumAndMax (&by_channel)[G];  // the thread's own, as `total_over_rows` leaves them; they would crowd the registers
+
+  PYFUSE_DEVICE explicit Poolings(const Job& job)
+      : by_channel(reinterpret_cast<SumAndMax (*)[G]>(shared_memory() + job.totals_start)[thread_number()]) {}
+
+  template <int R>
+  PYFUSE_DEVICE void add(const Sums (&sums)[R][G], const Job& job, const TilePlace& place, int top) {
+    SumAndMax by_pixel[round_up(R, 2)][2], in_tile[G][kOwned];
+    for_each_owned_pixel<R>(place, top, [&](int row, int half, int y, int x) {
+      PYFUSE_UNROLL
+      for (int k = 0; k < G * kOwned; ++k) {
+        const SumAndMax own = SumAndMax::of(sums[row][k / kOwned].value[half][k % kOwned]);
+        by_pixel[row][half] = k ? by_pixel[row][half] + own : own;
+        if (place.holds(y, x)) in_tile[k / kOwned][k % kOwned] = in_tile[k / kOwned][k % kOwned] + own;
+      }
+    });
+    PYFUSE_UNROLL
+    for (int n = 0; n < G; ++n) by_channel[n] = by_channel[n] + total_over_rows(in_tile[n]);
+    PYFUSE_UNROLL
+    for (int row = 0; row < R; row += 2) {
+      const SumAndMax total = total_over_channels(by_pixel[row], by_pixel[row + 1]);
+      const int own = row + totalled_row(), y = place.top + top + own, x = place.left + totalled_column();
+      if (own >= R || !place.holds(y, x)) continue;
+      const Index offset = place.image * job.maps.stride[0] + (y * place.width + x);
+      write(job.maps, offset, total.sum * job.per_channel);
+      write(job.maps, offset + job.maps.stride[1], total.max_or_nan());
+    }
+  }
+};
+
+// Training needs the ReLU bits and inference the poolings, and one kernel for both would run out of registers.
+template <class Math, int G, bool Training>
+__global__ void __launch_bounds__(kThreads) pyramid(const __grid_constant__ Job job) {
+  if constexpr (kCompiled<Math>) {
+    constexpr int R = kRows<Math, G>;
+    if (const int conv = thread_number() / (G * kGroup); conv < kConvs)
+      ChannelValues{0}.set(thread_number(), read_or_zero(job.biases[conv], thread_number() % (G * kGroup)));
+    unsigned turn = 0;
+    PYFUSE_KEEP_LOOP
+    for (int conv = 0; conv < kConvs; ++conv) stage<Math, G, false>(job.filters[conv], 0, 0, turn, Unscaled());
+    PYFUSE_UNROLL
+    for (int n = 0; n < G; ++n) Poolings<G>(job).by_channel[n] = {};
+    job.tiling.for_each_tile([&](const TilePlace& place) {
+      PYFUSE_KEEP_LOOP
+      for (int group = 0; group < G; ++group)
+        fill_from<Math, Padding::kReplicate, tile_pixels(kWarps * R, {kHpdcbHalo, kHpdcbHalo})>(job.tile, group, place,
+                                                                                                job.x, group * kGroup);
+      __syncthreads();
+      const int top = warp_number() * R;
+      if (!job.tiling.has_row(top)) return;
+      Pyramid<Math, G, R, Training> rows{job.tile};
+      rows.compute();
+      store_rows<Owned<Math>, R, G>(job.y, place, top, 0, [&](int row, int n, int half) {
+        return to_packet<Math>(rows.total[row][n].value[half]);
+      });
+      if constexpr (Training)
+        store_rows<uint32_t, R, G>(job.active, place, top, 0, [&](int row, int n, int half) {
+          return rows.active[row][n] >> 4 * half & 0x0f0f0f0f;
+        });
+      if (!Training && job.parts) Poolings<G>(job).add(rows.total, job, place, top);
+    });
+    if (!Training && job.parts)
+      write_warp_parts(Poolings<G>(job).by_channel, job.parts + job.tiling.block() * kWarps * job.channels,
+                       job.channels);
   }
 }
 
-struct BranchJob {
-  Source x, grad;
-  Conv row, column;
-  int dilation;
-  Array grad_x;     // added to
-  float* parts[2];  // of the 1x3's and the 3x1's gradients
-};
-
-template <class Math, int C>
-__global__ void __launch_bounds__(kThreads, kSummingBlocksAtOnce<Math, C>)
-    branch_gradient(const __grid_constant__ BranchJob job, const Grid grid) {
-  if constexpr (kCompiled<Math>) {
-    constexpr int kRow = 0, kColumnBack = 3, kRowBack = 6;  // first taps
-    const int d = job.dilation;
-    float* bias = reinterpret_cast<float*>(shared_memory());
-    char* memory = reinterpret_cast<char*>(bias + C);
-    const Tile<Math, C> weights(memory, weights_rect(9, C));
-    fill_bias<C>(bias, job.row.bias);
-    PYFUSE_KEEP_LOOP
-    for (int tap = 0; tap < 9; tap += 3)
-      fill_weights(weights, tap, tap == kColumnBack ? job.column.weight : job.row.weight, {0, 0, tap != kRow});
-    WeightSums<Math, C, 3> row_sums, column_sums;
-    for (unsigned item = blockIdx.x; item < grid.count(); item += gridDim.x) {
-      const Patch patch = grid[item];
-      const Rect around = patch.rect.grown(d, d);
-      char* rest = memory;
-      const Tile<Math, C> x(rest, around.grown(0, d)), grad(rest, around), middle(rest, around);
-      fill(x, job.x, patch.image);
-      fill(grad, job.grad, patch.image);
-      middle.clear_zero_pixel();
-      wait_for_copies();
-      __syncthreads();
-      PYFUSE_KEEP_LOOP
-      for (int half = 0, rows = around.height / 2; half < 2; ++half) {  // which spares registers
-        fill_middle<2>(middle, {around.top + half * rows, around.left, rows, around.width}, x, weights, kRow, bias, d);
-      }
-      __syncthreads();
-      column_sums.add(grad, middle, patch.rect, column_stencil(d));
-      Sums<Math, C, 3> grad_middle(patch.rect.grown(0, d));
-      grad_middle.convolve_transposed(grad, weights, kColumnBack, column_stencil(d), grid);
-      __syncthreads();
-      grad_middle.for_each_pixel([&](int m, int half, int y, int at) {  // the middle makes way for its gradient
-        float values[C / 4];
-        middle.load(middle.pixel(y, at), grad_middle.first_channel(), values);
-        PYFUSE_UNROLL
-        for (int i = 0; i < C / 4; ++i) values[i] = values[i] <= 0.f ? 0.f : grad_middle.values[m][half][i];
-        middle.store(middle.pixel(y, at), grad_middle.first_channel(), values);
-      });
-      __syncthreads();
-      row_sums.add(middle, x, patch.rect, row_stencil(d));
-      if (job.grad_x) {
-        Sums<Math, C, 2> grad_x(patch.rect);
-        grad_x.convolve_transposed(middle, weights, kRowBack, row_stencil(d), grid);
-        grad_x.write_to(job.grad_x, patch.image, 0, true);
-      }
-      __syncthreads();
+void run(const Hpdcb::In& in, const Hpdcb::Out& out, const Pool::Out& poolings, const Context& context) {
+  Conv convs[kConvs] = {in.square};
+  for (int i = 0; i < kBranches; ++i) convs[1 + 2 * i] = in.branch[i].row, convs[2 + 2 * i] = in.branch[i].column;
+  const int channels = std::max(in.x.channels(), out.y.channels());
+  with_format(out.y.type, channels, context.card, context.allow_tf32, [&](auto math, auto groups) {
+    using Math = decltype(math);
+    constexpr int G = decltype(groups)::value;
+    const auto kernel = out.active ? pyramid<Math, G, true> : pyramid<Math, G, false>;
+    Dense dense(Math::kType, context);
+    Job job{};
+    for (int conv = 0; conv < kConvs; ++conv) {
+      job.filters[conv] = {convs[conv].weight, weights_of<Math, G>(conv).start, conv > 0 && conv % 2 == 0};
+      job.biases[conv] = convs[conv].bias;
     }
-    row_sums.write_part(job.parts[0] + blockIdx.x * weight_part_floats(3, C), 3);
-    column_sums.write_part(job.parts[1] + blockIdx.x * weight_part_floats(3, C), 3);
-  }
+    job.x = dense.input(in.x), job.y = dense.output(out.y), job.active = as_map(out.active);
+    job.maps = poolings.maps, job.channels = out.y.channels(), job.per_channel = 1.f / float(job.channels);
+    job.tiling = Tiling::plan(
+        kernel, Extent::of(in.x), 0, kRows<Math, G>, [&](int rows) { return lay_out<Math, G>(rows, job); }, context);
+    if (poolings.maps) job.parts = context.workspace<SumAndMax>(job.tiling.blocks_per_slice() * kWarps * job.channels);
+    launch(kernel, job.tiling.blocks(), job.tiling.shared_bytes, context, job);
+    if (poolings.maps) finish_pooling(job.parts, job.tiling.blocks_per_image * kWarps, poolings, context);
+    dense.finish();
+  });
 }
 
 }  // namespace
 
 bool hpdcb_fits(const Card& card, Type type, int channels) {
-  bool fits = false;
-  with_format(type, channels, card, false, [&](auto math, auto width) {
-    const int pixel_bytes = width * decltype(math)::kBytes;
-    fits =
-        rows_that_fit(kWarps * kGroups<decltype(width)::value>, card,
-                      [&](int rows) { return forward_bytes(rows, width, pixel_bytes); }) &&
-        rows_that_fit(kBackwardRows, card, [&](int rows) { return backward_bytes(rows, kHalo, width, pixel_bytes); });
+  int bytes = least_hpdcb_backward_bytes(card, type, channels);
+  with_format(type, channels, card, false, [&](auto math, auto groups) {
+    Job job{};
+    bytes = std::max(bytes, lay_out<decltype(math), decltype(groups)::value>(kLeastRows, job));
   });
-  return fits && channels <= 32;
+  return channels <= 2 * kGroup && bytes <= card.shared_bytes;
 }
 
-void forward(const Hpdcb::In& in, const Hpdcb::Out& out, const Context& context) {
-  ForwardJob job{{in.x}, {in.square}, out};
-  for (int i = 0; i < kBranches; ++i)
-    job.convs[1 + 2 * i] = in.branch[i].row, job.convs[2 + 2 * i] = in.branch[i].column;
-  with_format(in.x.type, std::max(in.x.channels(), out.y.channels()), context.card, context.allow_tf32,
-              [&](auto math, auto width) {
-                using Math = decltype(math);
-                constexpr int C = decltype(width)::value;
-                const Plan plan(
-                    pyramid<Math, C>, in.x, kWarps * kGroups<C>,
-                    [](int rows) { return forward_bytes(rows, C, C * Math::kBytes); }, context);
-                launch(pyramid<Math, C>, {plan.blocks}, plan.shared_bytes, context, job, plan.grid);
-              });
-}
+void forward(const Hpdcb::In& in, const Hpdcb::Out& out, const Context& context) { run(in, out, {}, context); }
 
-void backward(const Hpdcb::In& in, const Hpdcb::Out& out, const Hpdcb::Out& grad_out, const Hpdcb::In& grad_in,
-              const Context& context) {
-  const auto grad_of_branch = [&](int bit) { return Source{grad_out.y, true, {}, {}, 0, out.active, bit}; };
-  convolution_backward({in.x}, in.square, 1, grad_of_branch(0), grad_in.x, grad_in.square, context);
-  with_format(
-      in.x.type, std::max(in.x.channels(), grad_out.y.channels()), context.card, context.allow_tf32,
-      [&](auto math, auto width) {
-        using Math = decltype(math);
-        constexpr int C = decltype(width)::value;
-        for (int i = 0, dilation = 1; i < kBranches; ++i, ++dilation) {
-          const auto bytes = [dilation](int rows) { return backward_bytes(rows, dilation, C, C * Math::kBytes); };
-          const Plan plan(branch_gradient<Math, C>, in.x, kBackwardRows, bytes, context);
-          const Index floats = Index{plan.blocks} * weight_part_floats(3, C);
-          float* parts = context.workspace(2 * floats);
-          const BranchJob job{{in.x},    grad_of_branch(dilation), in.branch[i].row, in.branch[i].column, dilation,
-                              grad_in.x, {parts, parts + floats}};
-          launch(branch_gradient<Math, C>, {plan.blocks}, plan.shared_bytes, context, job, plan.grid);
-          WeightSink{grad_in.branch[i].row, C, 3, 1, 1.f}.add_up(job.parts[0], 1, plan.blocks, context);
-          WeightSink{grad_in.branch[i].column, C, 3, 1, 1.f}.add_up(job.parts[1], 1, plan.blocks, context);
-        }
-      });
+void forward(const Hpdcb::In& in, const Pooled<Hpdcb>::Out& out, const Context& context) {
+  run(in, {out.y, {}}, out.poolings, context);
 }
 
 }  // namespace pyfuse::cuda

@@ -1,182 +1,233 @@
-// Feature maps and weights in shared memory, C channels to a pixel, in the number format of their products.
+// Rectangles of a feature map in shared memory, and how a block fills them.
+//
+// A tile has a plane for each 16 bytes of a pixel, and its pixels lie in raster order in each. So any eight
+// neighbours are in different banks, and a convolution's tap is a constant offset.
 #pragma once
 
-#include "cuda/patches.h"
+#include "cuda/dense.h"
+#include "cuda/fragments.h"
 
 namespace pyfuse::cuda {
 
-constexpr int kTileWidth = 16;  // one row is one side of a tensor-core product
-constexpr int kZeroPixel = -1;
+constexpr int kTileWidth = kGroup;  // without the halo: a row is one side of a product
+constexpr int kSlotBytes = 16;
 
-// The taps of a convolution, numbered row by row.
-struct Stencil {
-  int rows, columns, dilation;
+template <class Math>
+constexpr int kPerSlot = kSlotBytes / Math::kBytes;  // channels
+template <class Math>
+constexpr int kSlots = kGroup / kPerSlot<Math>;  // planes for one group of channels
 
-  PYFUSE_SHARED int taps() const { return rows * columns; }
-  PYFUSE_SHARED int dy(int tap) const { return (tap / columns - rows / 2) * dilation; }
-  PYFUSE_SHARED int dx(int tap) const { return (tap % columns - columns / 2) * dilation; }
-  PYFUSE_SHARED Rect reach(const Rect& rect) const { return rect.grown(rows / 2 * dilation, columns / 2 * dilation); }
+struct Halo {
+  int rows, columns;
 };
 
-// Every tile has room for kZeroPixel before its first.
-PYFUSE_SHARED constexpr int tile_bytes(int pixels, int pixel_bytes) { return (pixels + 1) * pixel_bytes; }
+PYFUSE_SHARED constexpr int tile_pixels(int rows, Halo halo = {}) {
+  return (rows + 2 * halo.rows) * (kTileWidth + 2 * halo.columns);
+}
 
-template <class Math, int C>
+// Where a block is working. The corner is that of a tile without its halo, and may lie outside the image.
+struct TilePlace {
+  Index image;
+  int top, left;
+  int height, width;  // of the image
+
+  PYFUSE_DEVICE bool holds(int y, int x) const {
+    return unsigned(y) < unsigned(height) && unsigned(x) < unsigned(width);
+  }
+};
+
+// The host works out the geometry, which kernels then read as constants.
 struct Tile {
-  static constexpr int kPixelBytes = C * Math::kBytes, kSlots = kPixelBytes / 16, kPerSlot = 16 / Math::kBytes;
+  int start, plane;  // in bytes
+  int width, pixels;
+  Halo halo;
+  int per_width;  // 2^16 / width, rounded up
 
-  char* base;
-  Rect rect;
+  PYFUSE_DEVICE int row_of(int pixel) const { return pixel * per_width >> 16; }
 
-  // Takes the tile's bytes from `memory`, and moves that past them.
-  PYFUSE_DEVICE Tile(char*& memory, const Rect& rect) : base(memory + kPixelBytes), rect(rect) {
-    memory += tile_bytes(rect.pixels(), kPixelBytes);
+  template <class Math>
+  PYFUSE_DEVICE char* at(int pixel, int channel) const {
+    return shared_memory() + start + channel / kPerSlot<Math> * plane + pixel * kSlotBytes +
+           channel % kPerSlot<Math> * Math::kBytes;
   }
 
-  PYFUSE_DEVICE int pixel(int y, int x) const { return (y - rect.top) * rect.width + x - rect.left; }
-
-  // A pixel's 16-byte slots are shuffled so that any eight pixels in a row lie in different banks.
-  PYFUSE_DEVICE char* slot(int pixel, int index) const {
-    return base + pixel * kPixelBytes + (index ^ int(unsigned(pixel) / (8 / kSlots) % kSlots)) * 16;
-  }
-  PYFUSE_DEVICE char* channel(int pixel, int c) const {
-    return slot(pixel, c / kPerSlot) + c % kPerSlot * Math::kBytes;
-  }
-
-  // N is 2, 4 or 8, and divides `first`.
-  template <int N>
-  PYFUSE_DEVICE void store(int pixel, int first, const float (&values)[N]) const {
-    constexpr int kAtOnce = N < kPerSlot ? N : kPerSlot, kWords = kAtOnce * Math::kBytes / 4;
+  // The left operand whose row `lane % 16` is this lane's `pixel`. `offset` is in bytes, and the same in all lanes.
+  template <class Math>
+  PYFUSE_DEVICE Fragment<Math> operand(int pixel, int group, int offset = 0) const {
+    const char* own = at<Math>(pixel, lane_number() / kGroup * kPerSlot<Math>);
+    Fragment<Math> a;
     PYFUSE_UNROLL
-    for (int start = 0; start < N; start += kAtOnce) {
-      Packet<kWords> packet;
-      PYFUSE_UNROLL
-      for (int i = 0; i < kWords; ++i) {
-        if constexpr (Math::kBytes == 2) {
-          packet.word[i] = pack(Math{}, values[start + 2 * i], values[start + 2 * i + 1]);
-        } else if constexpr (std::is_same_v<Math, Tf32>) {
-          packet.word[i] = round_to_tf32(values[start + i]);  // the tensor cores would truncate
-        } else {
-          packet.word[i] = as_bits(values[start + i]);
-        }
-      }
-      *reinterpret_cast<Packet<kWords>*>(channel(pixel, first + start)) = packet;
-    }
-  }
-
-  template <int N>
-  PYFUSE_DEVICE void load(int pixel, int first, float (&values)[N]) const {
-    constexpr int kAtOnce = N < kPerSlot ? N : kPerSlot, kWords = kAtOnce * Math::kBytes / 4;
-    PYFUSE_UNROLL
-    for (int start = 0; start < N; start += kAtOnce) {
-      const auto packet = *reinterpret_cast<const Packet<kWords>*>(channel(pixel, first + start));
-      PYFUSE_UNROLL
-      for (int i = 0; i < kAtOnce; ++i) {
-        if constexpr (Math::kBytes == 2) {
-          values[start + i] = widen(Math::kType, packet.word[i / 2] >> i % 2 * 16 & 0xffff);
-        } else {
-          values[start + i] = as_float(packet.word[i]);
-        }
-      }
-    }
-  }
-
-  PYFUSE_DEVICE void clear_zero_pixel() const {
-    if (thread_number() < kSlots) *reinterpret_cast<Packet<4>*>(slot(kZeroPixel, thread_number())) = {};
+    for (int step = 0; step < a.kSteps; ++step)
+      load_matrices(a.word[step], own + (group * kSlots<Math> + 2 * step) * plane, offset);
+    return a;
   }
 };
 
-// Spreads a rectangle over the block: `body(pixel, y, x, c)` for every `Step` channels of each pixel.
-template <int C, int Step = kChunk, class Body>
-PYFUSE_DEVICE void for_each_chunk(const Rect& rect, Body body) {
-  constexpr int kPerPixel = C / Step, kPixelsAtOnce = kThreads / kPerPixel;
-  const int down = kPixelsAtOnce / rect.width, across = kPixelsAtOnce % rect.width;
-  int pixel = thread_number() / kPerPixel, y = pixel / rect.width, x = pixel % rect.width;
+// Hands out a block's shared memory.
+template <class Math>
+struct SharedLayout {
+  int bytes = 0;
+
+  int take(int size) { return std::exchange(bytes, bytes + round_up(size, kSlotBytes)); }
+
+  ChannelValues channel_values(int groups) { return ChannelValues{take(ChannelValues::bytes(groups * kGroup))}; }
+
+  Tile tile(int rows, Halo halo, int groups) {
+    const int width = kTileWidth + 2 * halo.columns, pixels = tile_pixels(rows, halo);
+    const int plane = round_up(pixels * kSlotBytes, 128) + 128 / kSlots<Math>;  // spreads a pixel over the banks
+    return {take(groups * kSlots<Math> * plane), plane, width, pixels, halo, ceil_div(1 << 16, width)};
+  }
+};
+
+// The same value, which the compiler must work out here and once. It would otherwise repeat the arithmetic inside each
+// condition that uses the value, and so turn predicated loads and stores into branches.
+PYFUSE_DEVICE int pinned(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+PYFUSE_DEVICE size_t pinned(size_t value) {
+  asm volatile("" : "+l"(value));
+  return value;
+}
+
+// Some channels of each pixel in one image of a map, as a T.
+template <class T>
+struct Channels {
+  size_t first;
+  int pitch;
+
+  PYFUSE_DEVICE Channels(const Map& map, Index image, int channel, int bytes)
+      : first(pinned(__cvta_generic_to_global(map.image(image) + channel * bytes))), pitch(map.channels * bytes) {}
+
+  PYFUSE_DEVICE T& operator[](int pixel) const {
+    size_t
+        address;  // left to itself, the compiler widens `pitch` once, and then multiplies 64 by 64 bits for each pixel
+    asm volatile("mad.wide.s32 %0, %1, %2, %3;" : "=l"(address) : "r"(pixel), "r"(pitch), "l"(first));
+    return *static_cast<T*>(__cvta_global_to_generic(address));
+  }
+};
+
+using Slot = Packet<kSlotBytes / 4>;
+
+enum class Padding { kReplicate, kZeros };  // of features, and of gradients
+
+// Fills one group of a tile from the map's channels `first` onward, with zeros past its last. It is quickest for
+// a tile of `Pixels` pixels.
+//
+// `reader(channel)` gives a function that loads what a pixel's slot is made from, and `finish` makes the slot. They
+// are apart so that several loads are in flight before the first is needed. The tile is whole after a barrier.
+template <class Math, Padding Pad, int Pixels, class Reader, class Finish>
+PYFUSE_DEVICE void fill(const Tile& tile, int group, const TilePlace& place, const Map& map, int first, Reader reader,
+                        Finish finish) {
+  constexpr int kStride = kThreads / kSlots<Math>, kEach = ceil_div(Pixels, kStride);
+  constexpr int kAtOnce = ceil_div(kEach, ceil_div(kEach, 6));
+  const int within = thread_number() % kSlots<Math> * kPerSlot<Math>;
+  const int top = place.top - tile.halo.rows, left = place.left - tile.halo.columns;
+  const bool present = first + within < map.channels;
+  const auto load = reader(first + within);
   PYFUSE_KEEP_LOOP
-  for (; pixel < rect.pixels(); pixel += kPixelsAtOnce) {
-    body(pixel, rect.top + y, rect.left + x, thread_number() % kPerPixel * Step);
-    y += down, x += across;
-    if (x >= rect.width) ++y, x -= rect.width;
-  }
-}
-
-// What a tile is filled from. Every array but `map` may be unused.
-struct Source {
-  Array map;
-  bool is_gradient = false;  // padded with zeros, where features are padded by replication
-  Array skip = {};           // added
-  Array activated = {};      // the result of a leaky ReLU that this gradient goes back through
-  float slope = 0;
-  Array active = {};  // bytes with `bit` set where a ReLU let this gradient through
-  int bit = 0;
-};
-
-// The tile is whole after a barrier. Until `wait_for_copies` some of it may still be on its way.
-template <class Math, int C>
-PYFUSE_DEVICE void fill(const Tile<Math, C>& tile, const Source& source, Index image, int first_channel = 0) {
-  using Filled = Tile<Math, C>;
-  const Array& map = source.map;
-  const int height = int(map.height()), width = int(map.width());
-  const bool verbatim = !std::is_same_v<Math, Tf32> && map.type == Math::kType && !source.is_gradient && !source.skip &&
-                        map.stride[1] == 1 && first_channel + C <= map.channels() && uintptr_t(map.data) % 16 == 0 &&
-                        (map.stride[0] | map.stride[2] | map.stride[3]) % Filled::kPerSlot == 0;
-  if (verbatim) {
-    for_each_chunk<C, Filled::kPerSlot>(tile.rect, [&](int pixel, int y, int x, int c) {
-      copy_async(tile.channel(pixel, c),
-                 address(map, map.offset(image, first_channel + c, nearest(y, height), nearest(x, width))));
-    });
-    return;
-  }
-  if (source.is_gradient) tile.clear_zero_pixel();
-  for_each_chunk<C>(tile.rect, [&](int pixel, int y, int x, int c) {
-    const int row = int(nearest(y, height)), column = int(nearest(x, width)), first = first_channel + c;
-    float values[kChunk] = {}, other[kChunk];
-    if (!source.is_gradient || (row == y && column == x)) {
-      read_channels(map, map.offset(image, 0, row, column), first, values);
-      if (const Array& second = source.is_gradient ? source.activated : source.skip) {
-        read_channels(second, second.offset(image, 0, row, column), first, other);
-        PYFUSE_UNROLL
-        for (int i = 0; i < kChunk; ++i)
-          values[i] =
-              source.is_gradient ? leaky_relu_gradient(other[i], values[i], source.slope) : values[i] + other[i];
-      }
-      if (source.active) {
-        const auto bytes = read_bytes<kChunk>(source.active, source.active.offset(image, 0, row, column), first);
-        PYFUSE_UNROLL
-        for (int i = 0; i < kChunk; ++i)
-          values[i] = bytes.word[i / 4] >> (i % 4 * 8 + source.bit) & 1 ? values[i] : 0.f;
-      }
-    }
-    tile.store(pixel, c, values);
-  });
-}
-
-// Weights are a tile with one row of C "pixels" for each tap: a pixel for each result, summed over its channels.
-PYFUSE_SHARED Rect weights_rect(int taps, int channels) { return {0, 0, taps, channels}; }
-
-struct WeightSlice {
-  int first_out = 0, first_in = 0;
-  bool transposed = false;  // for the input's gradient, whose results are input channels
-  float scale = 1;
-};
-
-// The results are reordered so that each thread's columns of a product are neighbouring channels.
-template <class Math, int C>
-PYFUSE_DEVICE void fill_weights(const Tile<Math, C>& tile, int first_tap, const Array& weight,
-                                const WeightSlice& slice = {}) {
-  const int columns = int(weight.width());
-  for_each_chunk<C, 2>(weights_rect(int(weight.pixels()), C), [&](int pixel, int tap, int column, int summed) {
-    const int result = column % 8 / 2 * (C / 4) + column / 8 * 2 + column % 2;
-    float values[2];
+  for (int start = thread_number() / kSlots<Math>; start < tile.pixels; start += kAtOnce * kStride) {
+    decltype(load(0)) loaded[kAtOnce] = {};
     PYFUSE_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      const int out = slice.first_out + (slice.transposed ? summed + i : result),
-                in = slice.first_in + (slice.transposed ? result : summed + i);
-      const bool real = out < weight.batch() && in < weight.channels();
-      values[i] = real ? slice.scale * read(weight, weight.offset(out, in, tap / columns, tap % columns)) : 0.f;
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int pixel = start + i * kStride, row = tile.row_of(pixel);
+      int y = top + row, x = left + pixel - row * tile.width;
+      if (Pad == Padding::kReplicate) y = max(min(y, place.height - 1), 0), x = max(min(x, place.width - 1), 0);
+      const int number = pinned(y * place.width + x);
+      if (present & (pixel < tile.pixels) & (Pad == Padding::kReplicate || place.holds(y, x))) loaded[i] = load(number);
     }
-    tile.store(first_tap * C + pixel, summed, values);
+    const int to =
+        pinned(int(__cvta_generic_to_shared(tile.at<Math>(start, within) + group * kSlots<Math> * tile.plane)));
+    PYFUSE_UNROLL
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (start + i * kStride < tile.pixels)
+        static_cast<Slot*>(__cvta_shared_to_generic(unsigned(to)))[i * kStride] = finish(loaded[i]);
+    }
+  }
+}
+
+template <class Math>
+PYFUSE_DEVICE Slot as_operands(const Slot& stored) {
+  if constexpr (std::is_same_v<Math, Tf32>) {
+    float values[kPerSlot<Math>];
+    from_packet<Math>(stored, values);
+    return as_operands<Math>(values);
+  } else {
+    return stored;
+  }
+}
+
+template <class Math, Padding Pad, int Pixels>
+PYFUSE_DEVICE void fill_from(const Tile& tile, int group, const TilePlace& place, const Map& map, int first) {
+  const auto reader = [&](int c) {
+    return [slots = Channels<Slot>(map, place.image, c, Math::kBytes)](int pixel) { return slots[pixel]; };
+  };
+  fill<Math, Pad, Pixels>(tile, group, place, map, first, reader,
+                          [](const Slot& slot) { return as_operands<Math>(slot); });
+}
+
+template <class Other>
+struct SlotAnd {
+  Slot slot;
+  Other other;
+};
+
+// The same with `combine(value, other)` of two maps.
+template <class Math, Padding Pad, int Pixels, class Combine>
+PYFUSE_DEVICE void fill_from(const Tile& tile, int group, const TilePlace& place, const Map& map, const Map& other,
+                             int first, Combine combine) {
+  const auto reader = [&](int c) {
+    const Channels<Slot> slots(map, place.image, c, Math::kBytes), others(other, place.image, c, Math::kBytes);
+    return [=](int pixel) { return SlotAnd<Slot>{slots[pixel], others[pixel]}; };
+  };
+  fill<Math, Pad, Pixels>(tile, group, place, map, first, reader, [&](const SlotAnd<Slot>& both) {
+    float values[kPerSlot<Math>], others[kPerSlot<Math>];
+    from_packet<Math>(both.slot, values), from_packet<Math>(both.other, others);
+    PYFUSE_UNROLL
+    for (int i = 0; i < kPerSlot<Math>; ++i) values[i] = combine(values[i], others[i]);
+    return as_operands<Math>(values);
   });
+}
+
+// A gradient, where `bit` of each value's byte in `active` says that a ReLU let it through.
+template <class Math, int Pixels>
+PYFUSE_DEVICE void fill_masked(const Tile& tile, int group, const TilePlace& place, const Map& grad, const Map& active,
+                               int bit, int first) {
+  using Bytes = Packet<kPerSlot<Math> / 4>;
+  const auto reader = [&](int c) {
+    const Channels<Slot> slots(grad, place.image, c, Math::kBytes);
+    const Channels<Bytes> bytes(active, place.image, c, 1);
+    return [=](int pixel) { return SlotAnd<Bytes>{slots[pixel], bytes[pixel]}; };
+  };
+  fill<Math, Padding::kZeros, Pixels>(tile, group, place, grad, first, reader, [&](SlotAnd<Bytes> both) {
+    PYFUSE_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      // A selector of 8 + n fills a byte with the top bit of byte n.
+      const uint32_t selectors = Math::kBytes == 2 ? 0x9988 + i % 2 * 0x2222 : 0x8888 + i * 0x1111;
+      uint32_t mask;
+      asm("prmt.b32 %0, %1, 0, %2;" : "=r"(mask) : "r"(both.other.word[i / Math::kBytes] << (7 - bit)), "r"(selectors));
+      both.slot.word[i] &= mask;
+    }
+    return as_operands<Math>(both.slot);
+  });
+}
+
+// The first group, from a picture: an array of under kChunk channels, in any type and layout.
+template <class Math, Padding Pad>
+PYFUSE_DEVICE void fill_from(const Tile& tile, const TilePlace& place, const Array& picture) {
+  PYFUSE_KEEP_LOOP
+  for (int pixel = thread_number(); pixel < tile.pixels; pixel += kThreads) {
+    PYFUSE_UNROLL
+    for (int c = 0; c < kGroup; c += kPerSlot<Math>) *reinterpret_cast<Slot*>(tile.at<Math>(pixel, c)) = {};
+    const int row = tile.row_of(pixel), y = place.top - tile.halo.rows + row,
+              x = place.left - tile.halo.columns + pixel - row * tile.width;
+    if (Pad == Padding::kZeros && !place.holds(y, x)) continue;
+    const Index offset =
+        picture.offset(place.image, 0, max(min(y, place.height - 1), 0), max(min(x, place.width - 1), 0));
+    PYFUSE_KEEP_LOOP
+    for (unsigned c = 0; c < unsigned(picture.channels()); ++c)
+      store_operand<Math>(tile.at<Math>(pixel, int(c % kChunk)), read(picture, offset + c * picture.stride[1]));
+  }
 }
 
 }  // namespace pyfuse::cuda

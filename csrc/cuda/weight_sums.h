@@ -1,150 +1,181 @@
 // A convolution's weight and bias gradients, summed in registers over all the tiles that a block visits.
 //
-// Each warp holds one 16x16 square of up to five taps' gradients, and warps that share those take rows in turn.
-// The product is gradient^T * input over the 16 pixels of a row; the bias's is the same against ones.
+// A tap's gradient is (the output's gradient, shifted)^T * input, summed over the 16 pixels of a row, and the bias's
+// is the middle tap's against ones. Each warp holds one 16x16 square of every tap, and takes its turn of the rows.
 #pragma once
 
 #include "cuda/convolve.h"
-#include "cuda/reduce.h"
 
 namespace pyfuse::cuda {
 
-// Before sm_90, kernels that hold these sums need a few registers more than two blocks would leave them.
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
-template <class Math, int C>
-constexpr int kSummingBlocksAtOnce = 1;
-#else
-template <class Math, int C>
-constexpr int kSummingBlocksAtOnce = Math::kBytes == 2 ? kBlocksAtOnce<Math, C> : 1;
-#endif
+constexpr int kWeightSumsBytes = kWarps * kGroup * kGroup * sizeof(float);  // the shared memory that `write_part` needs
 
-// One block's part: [tap][out][in], and then the bias.
-PYFUSE_SHARED constexpr int weight_part_floats(int taps, int channels) { return (taps * channels + 1) * channels; }
+// One block's part is [tap][out][in]. After the last tap comes the bias, as input channel 0 of one more.
+PYFUSE_SHARED constexpr int weight_part_floats(int taps, int groups) {
+  return (taps + 1) * groups * groups * kGroup * kGroup;
+}
 
-template <class Math, int C, int MostTaps>
+struct WeightPlace {
+  int tap, out, in;
+
+  static PYFUSE_DEVICE WeightPlace of(int element, int groups) {
+    const int shift = groups == 1 ? 4 : 5, last = (1 << shift) - 1;
+    return {element >> 2 * shift, element >> shift & last, element & last};
+  }
+};
+
+template <class Math, int G, int MostTaps>
 class WeightSums {
  public:
-  using Features = Tile<Math, C>;
+  // Whether this warp's square is among those of the first few groups.
+  static PYFUSE_DEVICE bool lies_within(int out_groups, int in_groups) {
+    return out_group() < out_groups && in_group() < in_groups;
+  }
 
-  // Over `rect`, which is kTileWidth wide. `grad` must be zero outside the image.
-  PYFUSE_DEVICE void add(const Features& grad, const Features& in, const Rect& rect, const Stencil& stencil) {
-    int shifts[kOwnTaps];
-    PYFUSE_UNROLL
-    for (int i = 0; i < kOwnTaps; ++i)
-      shifts[i] = stencil.dy(first_tap() + i) * in.rect.width + stencil.dx(first_tap() + i);
+  // Over `rows` rows, which start at these pixels of the two tiles. `stencil` shifts the gradient.
+  PYFUSE_DEVICE void add(const Tile& grad, int grad_start, const Stencil& stencil, const Tile& input, int input_start,
+                         int rows) {
+    const char *left = left_start(grad, grad_start + turn() * grad.width),
+               *right = right_start(input, input_start + turn() * input.width);
     PYFUSE_KEEP_LOOP
-    for (int y = rect.top + turn(); y < rect.top + rect.height; y += kTurns) {
-      add_row(grad, grad.pixel(y, rect.left), in, in.pixel(y, rect.left), shifts, stencil.taps() - first_tap());
+    for (int y = turn(); y < rows; y += kTurns) {
+      const Fragment<Math> b = right_operand(right, input.plane);
+      PYFUSE_UNROLL
+      for (int i = 0; i < MostTaps; ++i) {
+        if (!has_tap(stencil, i)) continue;
+        const Fragment<Math> a = left_operand(left, stencil.offsets[kFirst + i]);
+        multiply(sums_[i], a, b);
+        if (kFirst + i == Stencil::kCentre) multiply<8>(sums_[MostTaps], a, ones());
+      }
+      left += kTurns * grad.width * kSlotBytes, right += kTurns * input.width * kSlotBytes;
     }
   }
 
-  // Uses the start of shared memory, once every thread has finished with the tiles.
-  PYFUSE_DEVICE void write_part(float* part, int taps) const {
-    float* totals = reinterpret_cast<float*>(shared_memory());
-    const int out = first_out() + lane_number() / 4, in = first_in() + lane_number() % 4 * 2;
-    PYFUSE_KEEP_LOOP
-    for (int now = 0; now < kTurns; ++now) {
-      __syncthreads();
-      if (turn() != now) continue;
-      const auto include = [&](int at, float value) { totals[at] = now ? totals[at] + value : value; };
+  // Adds up the warps' sums at the start of shared memory, once every thread has finished with it.
+  // Each tap's total is multiplied by `scale(tap, input channel)`.
+  template <class Scale>
+  PYFUSE_DEVICE void write_part(float* part, const Stencil& stencil, Scale scale) const {
+    constexpr int kSide = G * kGroup, kFloats = kSide * kSide;
+    float* by_turn = reinterpret_cast<float*>(shared_memory());
+    const int g = lane_number() / 4, t = lane_number() % 4;
+    float* own = by_turn + turn() * kFloats + out_group() * kGroup * kSide + in_group() * kGroup;
+    PYFUSE_UNROLL
+    for (int i = 0; i <= MostTaps; ++i) {
+      if (i < MostTaps && !has_tap(stencil, i)) continue;
       PYFUSE_UNROLL
-      for (int k = 0; k < kOwnTaps * 8; ++k) {
-        const int tap = first_tap() + k / 8, n = k / 4 % 2, i = k % 4;
-        if (tap < taps) include((tap * C + out + i / 2 * 8) * C + in + n * 8 + i % 2, weights_[k / 8][n][i]);
+      for (int k = 0; k < 4; ++k) {
+        const float* pair = sums_[i].value[k / 2] + k % 2 * 2;
+        *reinterpret_cast<float2*>(own + row_channel(g, k / 2) * kSide + column_channel(k % 2, 2 * t)) = {pair[0],
+                                                                                                          pair[1]};
       }
-      if (in == 0 && first_tap() == 0) include(taps * C * C + out, bias_[0]), include(taps * C * C + out + 8, bias_[2]);
+      __syncthreads();
+      PYFUSE_UNROLL
+      for (int k = 0; k < G * G; ++k) {
+        const int element = k * kThreads + thread_number();
+        float total = by_turn[element];
+        PYFUSE_UNROLL
+        for (int other = 1; other < kTurns; ++other) total += by_turn[other * kFloats + element];
+        part[element] = total * scale(i, element % kSide);
+      }
+      part += kFloats;
+      __syncthreads();
     }
-    __syncthreads();
-    for (int i = thread_number(); i < weight_part_floats(taps, C); i += kThreads) part[i] = totals[i];
+  }
+
+  PYFUSE_DEVICE void write_part(float* part, const Stencil& stencil) const {
+    write_part(part, stencil, [](int, int) { return 1.f; });
   }
 
  private:
-  static constexpr int kSquares = C / 16 * (C / 16), kShares = ceil_div(MostTaps, 5);
-  static constexpr int kOwnTaps = ceil_div(MostTaps, kShares), kTurns = kWarps / kSquares / kShares;
+  static constexpr int kTurns = kWarps / (G * G), kFirst = Stencil::kCentre - (MostTaps - 1) / 2;
+  static constexpr bool kHalf = Math::kBytes == 2;
 
-  static PYFUSE_DEVICE int turn() { return warp_number() / kSquares / kShares; }
-  static PYFUSE_DEVICE int first_tap() { return warp_number() / kSquares % kShares * kOwnTaps; }
-  static PYFUSE_DEVICE int first_out() { return warp_number() % kSquares / (C / 16) * 16; }
-  static PYFUSE_DEVICE int first_in() { return warp_number() % (C / 16) * 16; }
+  static PYFUSE_DEVICE int turn() { return warp_number() / (G * G); }
+  static PYFUSE_DEVICE int out_group() { return warp_number() / G % G; }
+  static PYFUSE_DEVICE int in_group() { return warp_number() % G; }
 
-  static PYFUSE_DEVICE void include(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-    mma(Math{}, d[0], d[1], d[2], d[3], a, b0, b1);
-  }
-  static PYFUSE_DEVICE uint32_t word(const Features& tile, int pixel, int c) {
-    return *reinterpret_cast<const uint32_t*>(tile.channel(pixel, c));
+  static PYFUSE_DEVICE bool has_tap(const Stencil& stencil, int i) {
+    return MostTaps < Stencil::kMostTaps || unsigned(kFirst + i - stencil.first) < unsigned(stencil.taps);
   }
 
-  PYFUSE_DEVICE void add_row(const Features& grad, int grad_start, const Features& in, int in_start,
-                             const int (&shifts)[kOwnTaps], int taps) {
-    const int lane = lane_number(), g = lane / 4, t = lane % 4, out = first_out(), first = first_in();
-    if constexpr (Math::kBytes == 2) {
-      uint32_t a[4], b[4];
-      load_matrices_transposed(a, grad.slot(grad_start + lane / 16 * 8 + lane % 8, out / 8 + lane / 8 % 2));
-      include(bias_, a, pack(Math{}, 1.f, 1.f), pack(Math{}, 1.f, 1.f));
-      PYFUSE_UNROLL
-      for (int tap = 0; tap < kOwnTaps; ++tap) {
-        if (tap >= taps) break;
-        load_matrices_transposed(b, in.slot(in_start + shifts[tap] + lane % 16, first / 8 + lane / 16));
-        include(weights_[tap][0], a, b[0], b[1]), include(weights_[tap][1], a, b[2], b[3]);
-      }
-    } else if constexpr (kOnTensorCores<Math>) {  // ldmatrix cannot transpose 32-bit values
-      PYFUSE_KEEP_LOOP
-      for (int x = t; x < kTileWidth; x += 8) {
-        uint32_t a[4];
-        PYFUSE_UNROLL
-        for (int i = 0; i < 4; ++i) a[i] = word(grad, grad_start + x + i / 2 * 4, out + g + i % 2 * 8);
-        include(bias_, a, as_bits(1.f), as_bits(1.f));
-        PYFUSE_UNROLL
-        for (int k = 0; k < 2 * kOwnTaps; ++k) {
-          if (k / 2 >= taps) break;
-          const int pixel = in_start + shifts[k / 2] + x, c = first + k % 2 * 8 + g;
-          include(weights_[k / 2][k % 2], a, word(in, pixel, c), word(in, pixel + 4, c));
-        }
-      }
+  // ldmatrix cannot transpose 32-bit values, so lanes load those themselves, in an order that avoids bank conflicts.
+  static PYFUSE_DEVICE int row_channel(int g, int half) {
+    return kHalf ? g + 8 * half : (g & 2) * 4 + (g & 4) + g % 2 * 2 + half;
+  }
+  static PYFUSE_DEVICE int column_channel(int j, int n) { return kHalf ? 8 * j + n : n / 4 * 8 + 4 * j + n % 4; }
+
+  static PYFUSE_DEVICE const char* left_start(const Tile& tile, int pixel) {
+    const int lane = lane_number(), first = out_group() * kGroup;
+    return kHalf ? tile.at<Math>(pixel + lane / 16 * 8 + lane % 8, first + lane / 8 % 2 * 8)
+                 : tile.at<Math>(pixel + lane % 4, first + row_channel(lane / 4, 0));
+  }
+  static PYFUSE_DEVICE const char* right_start(const Tile& tile, int pixel) {
+    const int lane = lane_number(), first = in_group() * kGroup;
+    return kHalf ? tile.at<Math>(pixel + lane % 16, first + lane / 16 * 8)
+                 : tile.at<Math>(pixel + lane % 4, first + column_channel(0, lane / 4));
+  }
+
+  static PYFUSE_DEVICE Fragment<Math> left_operand(const char* own, int offset) {
+    Fragment<Math> a;
+    if constexpr (kHalf) {
+      load_matrices<true>(a.word[0], own, offset);
     } else {
-      PYFUSE_KEEP_LOOP
-      for (int x = 0; x < kTileWidth; ++x) {
-        const float a[2] = {as_float(word(grad, grad_start + x, out + g)),
-                            as_float(word(grad, grad_start + x, out + g + 8))};
-        bias_[0] += a[0], bias_[2] += a[1];
-        PYFUSE_UNROLL
-        for (int k = 0; k < 2 * kOwnTaps; ++k) {
-          if (k / 2 >= taps) break;
-          float b[2];
-          in.load(in_start + shifts[k / 2] + x, first + k % 2 * 8 + 2 * t, b);
-          PYFUSE_UNROLL
-          for (int i = 0; i < 4; ++i) weights_[k / 2][k % 2][i] += a[i / 2] * b[i % 2];
-        }
+      PYFUSE_UNROLL
+      for (int k = 0; k < 4; ++k) {
+        const auto pair = *reinterpret_cast<const Packet<2>*>(own + offset + 4 * k * kSlotBytes);
+        a.word[k / 2][k % 2 * 2] = pair.word[0], a.word[k / 2][k % 2 * 2 + 1] = pair.word[1];
       }
     }
+    return a;
+  }
+  static PYFUSE_DEVICE Fragment<Math> right_operand(const char* own, int plane) {
+    Fragment<Math> b;
+    if constexpr (kHalf) {
+      load_matrices<true>(b.word[0], own);
+    } else {
+      PYFUSE_UNROLL
+      for (int k = 0; k < 8; ++k) {
+        const int j = k / 4, quarter = k % 4;
+        b.word[quarter / 2][2 * j + quarter % 2] =
+            *reinterpret_cast<const uint32_t*>(own + j * plane + 4 * quarter * kSlotBytes);
+      }
+    }
+    return b;
   }
 
-  float weights_[kOwnTaps][2][4] = {}, bias_[4] = {};
+  static PYFUSE_DEVICE Fragment<Math> ones() {
+    const uint32_t one = to_packet<Math>({1.f, 1.f}).word[0];
+    Fragment<Math> b;
+    PYFUSE_UNROLL
+    for (int k = 0; k < 4 * b.kSteps; ++k) b.word[k / 4][k % 4] = one;
+    return b;
+  }
+
+  Sums sums_[MostTaps + 1] = {};
 };
 
-// Writes the totals of blocks' parts into whichever gradients are wanted. A group is one C x C square of channels.
+// Writes the totals of blocks' parts into whichever gradients are wanted, of convolutions with equally many taps.
+template <int Count>
 struct WeightSink {
-  Conv grad;
-  int channels, taps, in_squares;
-  float scale;
+  Conv grads[Count];
+  int groups, taps;
+  int first_out = 0, slices = 1;  // a wide convolution has a part for each slice of its input channels
 
-  PYFUSE_DEVICE void operator()(Index group, int element, float total) const {
-    const int first_out = int(group) / in_squares * channels, first_in = int(group) % in_squares * channels;
-    const int tap = element / (channels * channels), last = element % channels, columns = int(grad.weight.width());
+  PYFUSE_DEVICE void operator()(Index part, int element, float total) const {
+    const Conv& grad = grads[Count > 1 ? part : 0];
+    const WeightPlace place = WeightPlace::of(element, groups);
+    const int tap = place.tap, out = first_out + place.out,
+              in = (Count > 1 ? 0 : int(part) * groups * kGroup) + place.in;
     if (tap == taps) {
-      if (grad.bias && first_in == 0 && first_out + last < grad.bias.batch())
-        write(grad.bias, first_out + last, total * scale);
-      return;
-    }
-    const int out = first_out + element / channels % channels, in = first_in + last;
-    if (grad.weight && out < grad.weight.batch() && in < grad.weight.channels()) {
-      write(grad.weight, grad.weight.offset(out, in, tap / columns, tap % columns), total * scale);
+      if (grad.bias && in == 0 && out < grad.bias.batch()) write(grad.bias, out, total);
+    } else if (grad.weight && out < grad.weight.batch() && in < grad.weight.channels()) {
+      write(grad.weight, grad.weight.offset(out, in) + tap, total);  // gradients of weights are contiguous
     }
   }
 
-  // `parts` is [group][block][weight_part_floats].
-  void add_up(const float* parts, int groups, int blocks, const Context& context) const {
-    if (grad.weight || grad.bias) add_parts(parts, groups, blocks, weight_part_floats(taps, channels), *this, context);
+  // `parts` is [convolution or slice][block][weight_part_floats].
+  void add_up(const float* parts, Index blocks, const Context& context) const {
+    add_parts(parts, Count * slices, blocks, weight_part_floats(taps, groups), *this, context);
   }
 };
 

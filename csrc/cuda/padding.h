@@ -1,0 +1,59 @@
+// The gradient of a map that was padded by replication.
+//
+// Backward kernels treat the padding as pixels like any others, so no tile is a special case. What falls there goes to
+// a ring in workspace, which a last, small launch folds onto the border.
+#pragma once
+
+#include "cuda/convolve.h"
+
+namespace pyfuse::cuda {
+
+struct PaddedGradient {
+  Map map;
+  Map ring;  // the rows above the image, those below, and then both sides of each row between
+  Extent extent;
+  int margin;
+
+  // The gradient of `x`, which ends up in `wanted`. Its maps are unused if that is.
+  static PaddedGradient of(const Array& x, const Array& wanted, int margin, Dense& dense);
+
+  // Call it after the last launch that adds to the gradient, and before `Dense::finish`.
+  void fold(Type type, const Context& context) const;
+
+  PYFUSE_SHARED int ring_pixel(int y, int x) const {
+    const int height = extent.height, width = extent.width, pitch = width + 2 * margin;
+    if (y < 0 || y >= height) return (y < 0 ? y + margin : y - height + margin) * pitch + x + margin;
+    return 2 * margin * (pitch + y) + (x < 0 ? x : x - width) + margin;
+  }
+
+  // Writes a warp's sums for M rows of a tile, from row `first` on, or adds them to what is there.
+  template <class Math, int M, int G>
+  PYFUSE_DEVICE void write(Sums (&sums)[M][G], const TilePlace& place, int first, int first_channel, bool add) const {
+    const int c = first_channel + Sums::first_channel();
+    const Channels<Owned<Math>> inner(map, place.image, c, Math::kBytes), outer(ring, place.image, c, Math::kBytes);
+    Owned<Math>*places[M][2], earlier[M][2][G] = {};
+    for_each_owned_pixel<M>(place, first, [&](int m, int half, int y, int x) {
+      places[m][half] = &inner[y * place.width + x];
+      if (!place.holds(y, x))
+        places[m][half] = y < place.height + margin && x < place.width + margin ? &outer[ring_pixel(y, x)] : nullptr;
+    });
+    const auto for_each_packet = [&](auto body) {
+      PYFUSE_UNROLL
+      for (int k = 0; k < 2 * M * G; ++k) {
+        const int m = k / G / 2, half = k / G % 2, n = k % G;
+        if (places[m][half] && c + n * kGroup < map.channels)
+          body(places[m][half][n * kGroup / kOwned], earlier[m][half][n], sums[m][n].value[half]);
+      }
+    };
+    if (add) for_each_packet([](const Owned<Math>& stored, Owned<Math>& loaded, auto&) { loaded = stored; });
+    for_each_packet([](Owned<Math>& stored, const Owned<Math>& loaded, const float (&values)[kOwned]) {
+      float totals[kOwned];
+      from_packet<Math>(loaded, totals);
+      PYFUSE_UNROLL
+      for (int i = 0; i < kOwned; ++i) totals[i] += values[i];
+      stored = to_packet<Math>(totals);
+    });
+  }
+};
+
+}  // namespace pyfuse::cuda
