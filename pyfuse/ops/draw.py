@@ -65,14 +65,15 @@ class Example:
     def inputs(
         self, shape: Sequence[int], device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
     ) -> list[Tensor]:
-        """Parameters are float32 and other floats have `dtype`, as under autocast. All that can need a gradient do."""
+        """Parameters are float32 and the others have `dtype`, as under autocast. All that can need a gradient do."""
         drawn, differentiable = self._drawn(shape), self.op.differentiable
-        inputs = []
-        for name in self.names:
-            x = drawn[name]
-            x = x.to(device, dtype if x.is_floating_point() and not name.endswith(("weight", "bias")) else x.dtype)
-            inputs.append(x.requires_grad_(differentiable is None or name in differentiable))
-        return inputs
+        converts = drawn[self.names[0]].is_floating_point()  # an op on bytes has no choice of type
+        return [
+            drawn[name]
+            .to(device, dtype if converts and not name.endswith(("weight", "bias")) else drawn[name].dtype)
+            .requires_grad_(differentiable is None or name in differentiable)
+            for name in self.names
+        ]
 
     def arguments(self, inputs: Sequence[Tensor]) -> Any:
         return self.op.arguments(**dict(zip(self.names, inputs, strict=True)), **self.options)

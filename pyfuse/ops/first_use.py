@@ -78,7 +78,7 @@ def _compare(name: str, device: torch.device, dtype: torch.dtype, channels: int,
     tolerance = _TOLERANCES.get(precision, _FULL_PRECISION_TOLERANCE)
     for draw in op.examples.values():
         example = Example(op, draw)
-        inputs = example.inputs((2, channels, *_SHAPE), device, dtype if dtype.is_floating_point else torch.float32)
+        inputs = example.inputs((2, channels, *_SHAPE), device, dtype)
         args = example.arguments(inputs)
         if op.cuda_limit(args):
             continue
