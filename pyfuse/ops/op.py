@@ -154,7 +154,7 @@ class Op(Generic[In]):
         for tensor in args[: self.kernels.tensor_count]:
             if tensor is None:
                 continue
-            if not isinstance(tensor, Tensor) or tensor.device != device:
+            if not isinstance(tensor, Tensor) or not (tensor.device == device if on_cuda else tensor.is_cpu):
                 return "tensors on different devices"
             if tensor.dtype not in dtypes:
                 return f"{tensor.dtype}"

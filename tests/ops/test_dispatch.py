@@ -55,6 +55,10 @@ def calls(case, args):
     return found + ([(kernels.backward_op, backward_arguments(case, args))] if kernels.backward_op else [])
 
 
+def tensors_among(values):
+    return [(index, x) for index, x in enumerate(values) if isinstance(x, Tensor)]
+
+
 def replaced(values, index, value):
     return *values[:index], value, *values[index + 1 :]
 
@@ -64,29 +68,33 @@ def resized(x, axis, change):
 
 
 def never_right(x):
-    yield from (x[None], x[..., None], x[0], x.flatten()[0], x.int(), x.to(torch.complex64), x.to("meta"))
+    yield from (x[None], x[..., None], x[0], x.flatten()[0], x.int(), x.to(torch.complex64))
     yield from (x.narrow(axis, 0, 0) for axis in range(x.dim()))
-    if x.is_cuda:
-        yield x.cpu()
 
 
 @every_case
-def test_a_tensor_of_another_rank_type_or_device_or_an_empty_one_is_refused(processor, case):
+def test_a_tensor_of_another_rank_or_type_or_an_empty_one_is_refused(processor, case):
     for op, values in calls(case, plain_arguments(case, processor)):
-        tensors = [(index, x) for index, x in enumerate(values) if isinstance(x, Tensor)]
-        for index, x in tensors:
+        for index, x in tensors_among(values):
             for wrong in never_right(x):
-                if wrong.device != x.device and len(tensors) == 1:  # which is a call for that device
-                    continue
                 with pytest.raises(REFUSALS):
                     op(*replaced(values, index, wrong))
+
+
+@every_case
+def test_a_tensor_on_another_device_is_refused(processor, case):
+    for op, values in calls(case, plain_arguments(case, processor)):
+        tensors = tensors_among(values)
+        for index, x in tensors if len(tensors) > 1 else ():
+            with pytest.raises((InputError, RuntimeError), match=r"device|must be .* on"):
+                op(*replaced(values, index, x.to("meta" if x.is_cpu else "cpu")))
 
 
 @every_case
 def test_a_tensor_of_another_size_is_refused_or_gives_the_right_results(processor, case):
     args = plain_arguments(case, processor)
     for op, values in calls(case, args):
-        for index, x in ((index, x) for index, x in enumerate(values) if isinstance(x, Tensor)):
+        for index, x in tensors_among(values):
             for other in (resized(x, axis, change) for axis in range(x.dim()) for change in (-1, 1)):
                 changed = replaced(values, index, other)
                 try:

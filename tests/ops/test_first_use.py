@@ -1,5 +1,6 @@
 """The first-use check is tight enough to see one wrong tap, and safe to reach from anywhere."""
 
+import threading
 from unittest import mock
 
 import pytest
@@ -77,11 +78,23 @@ def test_a_check_within_a_backward_pass_launches_outside_autograd():
         real(kernel, tensors, options)
 
     with emulated(), use_backend("native"), mock.patch.object(cuda, "launch", launch):
-        y = checkpoint(lambda x: block.pooled(x)[0], x, use_reentrant=True)  # whose first pass needs no gradient
+        y = checkpoint(block, x, use_reentrant=True)
+        first_use._verdicts.clear()  # as when the first pass ran an op for inference in its place
         within_autograd.clear()
         y.sum().backward()
     assert ("hpdcb_backward", False) in within_autograd
     assert not any(within for _, within in within_autograd)
+
+
+def test_a_check_within_a_devices_backward_pass_ends(kernels_device):
+    verdicts = []
+    x = torch.ones(1, device=kernels_device, requires_grad=True)
+    y = 2 * x
+    y.register_hook(lambda _: verdicts.append(first_use.trouble("gate", kernels_device, torch.float32, 16)))
+    backward = threading.Thread(target=y.sum().backward, daemon=True)
+    backward.start()
+    backward.join(60)
+    assert verdicts == [""]
 
 
 def launches(call):
