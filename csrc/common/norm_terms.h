@@ -47,11 +47,10 @@ struct NormGradients {
 // From a channel's sums of the passed gradient, of its product with x - mean, and of x - mean itself, which is what
 // rounding the mean left over.
 PYFUSE_SHARED NormGradients norm_gradients(double sum, double product, double residual, double count,
-                                           double inverse_deviation, double scale, float grad_mean,
-                                           float grad_variance) {
+                                           double inverse_deviation, double scale) {
   product -= residual * (sum / count);
-  return {float(product * inverse_deviation), float(sum), float((grad_mean - scale * sum) / count),
-          float((2 * grad_variance - scale * inverse_deviation * inverse_deviation * product) / count)};
+  return {float(product * inverse_deviation), float(sum), float(-scale * sum / count),
+          float(-scale * inverse_deviation * inverse_deviation * product / count)};
 }
 
 }  // namespace pyfuse

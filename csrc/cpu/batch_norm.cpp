@@ -93,7 +93,7 @@ void backward(const BatchNorm::In& in, const BatchNorm::Out& out, const BatchNor
     for (Index at = block; at < grid.count() * blocks; at += blocks)
       sum += sums[at].first[lane], product += sums[at].second[lane], residual += residuals[at][lane];
     const NormGradients grad = norm_gradients(sum, product, residual, double(in.x.batch() * in.x.pixels()),
-                                              inverse_deviation(in, out, block)[lane], all[block].scale[lane], 0, 0);
+                                              inverse_deviation(in, out, block)[lane], all[block].scale[lane]);
     if (grad_in.norm.bias) *grad_in.norm.bias.at(c) = grad.bias;
     if (grad_in.norm.weight) *grad_in.norm.weight.at(c) = grad.weight;
     totals[block].first[lane] = grad.through_mean, totals[block].second[lane] = grad.through_variance;

@@ -139,7 +139,7 @@ struct GradientsSink {
 
   PYFUSE_DEVICE void operator()(Index, int c, const Sums<3>& total) const {
     gradients[c] = norm_gradients(total.sum[0], total.sum[1], total.sum[2], norm.count, norm.inverse_deviation(c),
-                                  norm.affine(c).scale, 0, 0);
+                                  norm.affine(c).scale);
     if (grad_norm.weight) write(grad_norm.weight, c, gradients[c].weight);
     if (grad_norm.bias) write(grad_norm.bias, c, gradients[c].bias);
   }

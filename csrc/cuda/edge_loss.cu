@@ -1,8 +1,8 @@
 // The Sobel and Laplacian losses: value and slope from one tile, with the value reduced in the kernel.
 // Tile   32x32 pixels, with a halo of 2 for the images and of 1 for the filter responses' slopes.
 // Bytes  per pixel: 4 for each image, and 4 for the slope.
-// Flops  about 100 per pixel, so 6 per byte.
-// Limit  memory bandwidth, with about 40 shared-memory loads per pixel close behind.
+// Flops  per pixel: about 90, or 35 for the content loss.
+// Limit  instruction issue: 8 to 12 warp instructions a pixel, of which a quarter or less are arithmetic.
 #include "common/edge_terms.h"
 #include "cuda/patches.h"
 #include "cuda/reduce.h"

@@ -1,8 +1,8 @@
 // The metrics over 3x3 windows: SF, AG, EI, Qabf and Nabf together; and FMI.
 // Tile   16x16 pixels with a halo of 1, of all three images.
 // Bytes  per pixel: 3 for 8-bit images, 24 for doubles.
-// Flops  per pixel, in float64: about 350 for Qabf, as many for Nabf, and 3,000 for FMI.
-// Limit  float64 rate.
+// Flops  per pixel, in float64: about 1,050 for Qabf and Nabf together, and 6,700 for FMI.
+// Limit  instruction issue, since only 30% of the instructions are float64; float64 rate on cards with few such units.
 #include "common/fmi_terms.h"
 #include "cuda/levels.h"
 

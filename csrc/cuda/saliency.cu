@@ -1,7 +1,8 @@
 // Saliency as a histogram, a table and a look-up; and the intensity loss with its slope in one pass.
 // Bytes  per pixel: saliency 12; the loss 24, whether it is given the saliency maps or counts the sources itself.
-// Flops  under 20 per pixel.
-// Limit  memory bandwidth, or shared-memory atomics where most of an image has one level.
+// Flops  under 50 per pixel.
+// Limit  memory bandwidth for saliency, and instruction issue for the loss, at 8 warp instructions a pixel. One thread
+//        makes each table, which a small image waits for. Where most of an image has one level, shared-memory atomics.
 #include "common/saliency_terms.h"
 #include "cuda/stream.h"
 

@@ -2,7 +2,7 @@
 // Tile   4 rows of 64 outputs.
 // Bytes  per output: 8, and 4 inputs, which the taps reread through the cache.
 // Flops  per output, in float64: 6 for each tap, and up to 10 for a filter longer than the tile.
-// Limit  cache bandwidth.
+// Limit  instruction issue, mostly for addresses.
 #include "cuda/levels.h"
 
 namespace pyfuse::cuda {

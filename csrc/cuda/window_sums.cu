@@ -2,7 +2,7 @@
 // Tile   16x16 windows, which cover up to 32x32 pixels of all three images.
 // Bytes  per pixel: 3 for 8-bit images, 24 for doubles.
 // Flops  per window, in float64: about 600 for SSIM, 1,200 for VIF's finest scale and for MEF-SSIM.
-// Limit  shared-memory loads, one for each product across; float64 rate on cards with few such units.
+// Limit  instruction issue, with shared memory three quarters as busy; float64 rate on cards with few such units.
 #include "common/window_terms.h"
 #include "cuda/levels.h"
 
