@@ -92,7 +92,6 @@ struct Binder {
   using Context = typename Runner::Context;
 
   static void forward(py::module_& module, const char* name, void (*kernel)(const In&, const Out&, const Context&)) {
-    if (!kernel) return;
     module.def(name, [kernel](py::list in, py::list out, py::sequence options, py::object setting) {
       Runner(setting).run(kernel, unpack<In>(in, options), unpack<Out>(out));
     });
@@ -100,7 +99,6 @@ struct Binder {
 
   static void backward(py::module_& module, const char* name,
                        void (*kernel)(const In&, const Out&, const Out&, const In&, const Context&)) {
-    if (!kernel) return;
     module.def(name, [kernel](py::list in, py::list out, py::list grad_out, py::list grad_in, py::sequence options,
                               py::object setting) {
       Runner(setting).run(kernel, unpack<In>(in, options), unpack<Out>(out), unpack<Out>(grad_out),
@@ -110,14 +108,6 @@ struct Binder {
 };
 
 }  // namespace pyfuse
-
-// A kernel that has no definition yet is null, and stays out of the module.
-#define PYFUSE_DECLARE_WEAK_FORWARD(name, Op) __attribute__((weak)) PYFUSE_DECLARE_FORWARD(name, Op)
-#define PYFUSE_DECLARE_WEAK_BACKWARD(name, Op) __attribute__((weak)) PYFUSE_DECLARE_BACKWARD(name, Op)
-#define PYFUSE_DECLARE_WEAK_KERNELS(target)                                                      \
-  namespace pyfuse::target {                                                                     \
-  PYFUSE_OPS(PYFUSE_DECLARE_WEAK_FORWARD) PYFUSE_OPS_WITH_BACKWARD(PYFUSE_DECLARE_WEAK_BACKWARD) \
-  }
 
 // These expect `Runner`, `kernels` and `target` to name a runner, a namespace and a Python module.
 #define PYFUSE_BIND_FORWARD(name, Op) Binder<Runner, Op>::forward(target, #name "_forward", &kernels::forward);

@@ -3,7 +3,7 @@
 
 #include "cuda/basics.h"
 
-PYFUSE_DECLARE_WEAK_KERNELS(cuda)
+PYFUSE_DECLARE_KERNELS(cuda)
 
 namespace pyfuse {
 namespace {

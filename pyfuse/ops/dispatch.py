@@ -71,9 +71,6 @@ class Kernels(Generic[In]):
                     return f"a gradient for argument {index + 1} ({self.names[index]})"
         return ""
 
-    def trains(self, args: In) -> bool:
-        return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in args[: self.tensor_count])
-
     def apply(self, args: In) -> list[Tensor]:
         """The results, recorded by autograd."""
         return [y for y in self._results(args) if y is not None]
@@ -100,7 +97,7 @@ class Kernels(Generic[In]):
         return [grad if needed else None for grad, needed in zip(found, needs_grad, strict=True)]
 
     def _results(self, args: In) -> MaybeTensors:
-        if self.trains(args):
+        if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in args[: self.tensor_count]):
             results: MaybeTensors = _Function.apply(self._op, *args)
             return results
         return self.forward(args, [False] * len(self._op.extras))[: len(self.result_names)]

@@ -62,16 +62,6 @@ def has_tensor_cores(device: torch.device) -> bool:
         return True  # `trouble` is asked next, and gives the cause
 
 
-@constant_when_compiled
-def unwritten(op: str, trains: bool) -> str:
-    try:
-        module = cuda.runtime.module()
-    except BackendError:
-        return ""
-    backward = OPS[op].kernels.backward_op is not None
-    return "" if hasattr(module, f"{op}_{'backward' if backward else 'forward'}") else "unwritten"
-
-
 def _compare(name: str, device: torch.device, dtype: torch.dtype, channels: int, tf32: bool) -> str:
     op, subject = OPS[name], f"the CUDA {name} kernel for {channels} channels of {dtype} on {device}"
     precision = torch.float16 if dtype == torch.float32 and tf32 and op.multiplies else dtype

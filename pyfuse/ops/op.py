@@ -131,13 +131,13 @@ class Op(Generic[In]):
         if obstacle:
             return self._decline(self.uncovered(obstacle))
         if on_cuda:
-            limit = limit or self.cuda_limit(args) or first_use.unwritten(self.name, self.kernels.trains(args))
+            limit = limit or self.cuda_limit(args)
         slow = on_cuda and backend == "auto" and self._slower_than_cudnn(args)
         if limit or slow:
             # An op for inference only joins others, each of which may still be the best of its kind.
             if self.composed and (backend == "native" or self.differentiable == ()):
                 return self.composed(args)
-            return None if limit == "unwritten" else self._decline(self.uncovered(limit))
+            return self._decline(self.uncovered(limit))
         if on_cuda:
             # Products have one kernel for up to 16 channels and one for more. Other ops have one for all.
             channels = 32 if self.multiplies and self.channels(args) > 16 else 16
