@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks.instructions.cards import CARDS
 from pyfuse import use_backend
 from pyfuse.models import BCMFIFuse
-from pyfuse.nn import HPDCB, Conv3x3
+from pyfuse.nn import HPDCB
 from pyfuse.ops import cuda, first_use
 from pyfuse.ops.examples import EXAMPLES, OPS
 from pyfuse.ops.filters import same_conv
@@ -98,7 +98,8 @@ def test_a_check_within_a_devices_backward_pass_ends(kernels_device):
 
 
 def launches(call):
-    with without_first_use_check(), mock.patch.object(cuda, "launch", wraps=cuda.launch) as launch, torch.no_grad():
+    """The kernels that the call chooses, none of which is run."""
+    with without_first_use_check(), mock.patch.object(cuda, "launch") as launch, torch.no_grad():
         call()
     return {each.args[0].removesuffix("_forward") for each in launch.call_args_list}
 
@@ -109,4 +110,10 @@ def test_a_card_without_tensor_cores_leaves_convolutions_to_cudnn_under_auto():
         with use_backend("auto"):
             assert launches(lambda: model(*sources)) == {"pool", "attention_gates", "pooled_gate"}
         with use_backend("native"):
-            assert launches(lambda: Conv3x3(1, 16)(sources[0])) == {"conv3x3"}
+            assert launches(lambda: model(*sources)) == {
+                "conv3x3",
+                "pooled_hpdcb",
+                "attention_gates",
+                "pooled_gate",
+                "merge",
+            }
