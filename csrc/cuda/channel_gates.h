@@ -1,7 +1,8 @@
 // One image's channel gates, which one block works out from the four poolings.
 #pragma once
 
-#include "cuda/stream.h"
+#include "cuda/fast_math.h"
+#include "cuda/reduce.h"
 
 namespace pyfuse::cuda {
 
@@ -18,6 +19,12 @@ PYFUSE_SHARED const auto& layer_of(const ChannelGates::In& in, int layer) {
 inline void check_gate_channels(const ChannelGates::In& in) {
   if (layer_of(in, 0).values.channels() > kMostGateChannels)
     throw std::runtime_error("CUDA: the channel gates take at most 512 channels");
+}
+
+// `with_type` inside a kernel. One branch around many loads lets them overlap, which a branch in each `read` does not.
+template <class Body>
+PYFUSE_DEVICE void branch_on_type(Type type, Body body) {
+  type == Type::kFloat32 ? body(Fp32{}) : type == Type::kFloat16 ? body(Fp16{}) : body(Bf16{});
 }
 
 constexpr int kThreadsPerLayer = kThreads / kLinearLayers;

@@ -78,6 +78,14 @@ Array Dense::planes(const Array& array) const {
   return dense;
 }
 
+Array Dense::output_planes(const Array& array) {
+  if (!array || array.type == type_) return array;
+  Array dense = array;
+  dense.data = context_.workspace<char>(array.batch() * array.channels() * array.pixels() * bytes_of(type_));
+  dense.type = type_;
+  return pending_.emplace_back(dense, array).first;
+}
+
 void Dense::finish() const {
   for (const auto& [workspace, output] : pending_) copy(workspace, output, context_);
 }

@@ -35,6 +35,7 @@ class Dense {
 
   // A contiguous (N, C, H, W) array, aligned to 16 bytes.
   Array planes(const Array& array) const;
+  Array output_planes(const Array& array);  // which is contiguous, but may have another type
 
   // Call it after the last launch that writes an output.
   void finish() const;

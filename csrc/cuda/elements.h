@@ -55,18 +55,42 @@ PYFUSE_DEVICE void write(const Array& array, Index offset, float value) {
 
 // The same where the type is known: `T` is Fp32, Tf32, Fp16 or Bf16.
 template <class T>
+using Element = std::conditional_t<T::kBytes == 4, float, uint16_t>;
+
+template <class T>
+PYFUSE_DEVICE float to_float(Element<T> element) {
+  if constexpr (T::kBytes == 4) {
+    return element;
+  } else {
+    return widen(T::kType, element);
+  }
+}
+
+template <class T>
+PYFUSE_DEVICE Element<T> to_element(float value) {
+  if constexpr (T::kBytes == 4) {
+    return value;
+  } else {
+    return uint16_t(pack(T{}, value, value));
+  }
+}
+
+template <class T>
 PYFUSE_DEVICE float load_element(const char* from) {
-  return T::kBytes == 4 ? *reinterpret_cast<const float*>(from)
-                        : widen(T::kType, *reinterpret_cast<const uint16_t*>(from));
+  return to_float<T>(*reinterpret_cast<const Element<T>*>(from));
 }
 
 template <class T>
 PYFUSE_DEVICE void store_element(char* to, float value) {
-  if constexpr (T::kBytes == 4) {
-    *reinterpret_cast<float*>(to) = value;
-  } else {
-    *reinterpret_cast<uint16_t*>(to) = uint16_t(pack(T{}, value, value));
-  }
+  *reinterpret_cast<Element<T>*>(to) = to_element<T>(value);
+}
+
+// Value `i` of those that `words` hold.
+template <class T>
+PYFUSE_DEVICE float unpack(const uint32_t* words, int i) {
+  const uint32_t word = words[i * T::kBytes / 4];
+  if (T::kBytes == 4) return as_float(word);
+  return T::kType == Type::kBFloat16 && i % 2 ? as_float(word & 0xffff0000) : widen(T::kType, word >> i % 2 * 16);
 }
 
 template <class T, int N>
@@ -86,12 +110,7 @@ PYFUSE_DEVICE Packet<N * T::kBytes / 4> to_packet(const float (&values)[N]) {
 template <class T, int N>
 PYFUSE_DEVICE void from_packet(const Packet<N * T::kBytes / 4>& packet, float (&values)[N]) {
   PYFUSE_UNROLL
-  for (int i = 0; i < N; ++i) {
-    const uint32_t word = packet.word[i * T::kBytes / 4];
-    values[i] = T::kBytes == 4                         ? as_float(word)
-                : T::kType == Type::kBFloat16 && i % 2 ? as_float(word & 0xffff0000)
-                                                       : widen(T::kType, word >> i % 2 * 16);
-  }
+  for (int i = 0; i < N; ++i) values[i] = unpack<T>(packet.word, i);
 }
 
 // Whether channels `first` to `first + N` of the pixel at `offset` can move as aligned packets.

@@ -124,13 +124,8 @@ void backward(const Gate::In& in, const Gate::Out&, const Gate::Out& grad_out, c
     const Stream<T> stream(in.x, context.card, kResidentGradients);
     const Blocks blocks = stream.blocks(in.x.batch());
     float* parts = context.workspace(blocks.x * stream.channels);
-    Array grad_spatial = grad_in.spatial;
-    const bool converts = grad_spatial && grad_spatial.type != T::kType;
-    if (converts)
-      grad_spatial.data = context.workspace<Element<T>>(in.x.batch() * stream.pixels), grad_spatial.type = T::kType;
     launch(gate_gradient<T>, blocks, 0, context, Job(in, dense), dense.input(grad_out.y), dense.output(grad_in.x),
-           grad_spatial, stream, parts);
-    if (converts) copy(grad_spatial, grad_in.spatial, context);
+           dense.output_planes(grad_in.spatial), stream, parts);
     if (!grad_in.channel) return;
     add_parts(parts, in.x.batch(), stream.blocks_per_image, stream.channels,
               DenseSink{grad_in.channel, stream.channels, 1.f}, context);

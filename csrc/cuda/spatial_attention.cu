@@ -3,7 +3,7 @@
 //        share their loads. Forward a block has all four maps, in 25 KiB; backward one modality's two, in 34 KiB.
 // Bytes  per pixel, for G groups and without the halo: forward 4 + 5 G values, backward 8 + 10 G.
 // Flops  per pixel: forward 392, backward 784.
-// Limit  instruction issue: more than half of the instructions are the filters' multiply-adds.
+// Limit  instruction issue: about half of the instructions are the filters' multiply-adds.
 #include "cuda/spatial_attention.h"
 
 #include "cuda/patches.h"
@@ -321,6 +321,7 @@ PYFUSE_DEVICE void fold_padding(const Tile& grad, const Filter& filter, const Gr
 }
 
 // Two warps write one map's gradient, which is plane `number` of `grad_maps`.
+template <class T>
 PYFUSE_DEVICE void write_map_gradient(const Tile& grad, const Filter& filter, const Grid& grid, const Rect& patch,
                                       Results& results, const Array& grad_maps, Index number) {
   Square sums(0.f);
@@ -333,8 +334,7 @@ PYFUSE_DEVICE void write_map_gradient(const Tile& grad, const Filter& filter, co
   float values[kWarpRows];
   PYFUSE_UNROLL
   for (int y = 0; y < kWarpRows; ++y) values[y] = results.value[top + y][lane_number()];
-  const Column<kWarpRows> column(grid, patch, top);
-  branch_on_type(grad_maps.type, [&](auto type) { column.store<decltype(type)>(grad_maps, number, values); });
+  Column<kWarpRows>(grid, patch, top).store<T>(grad_maps, number, values);
 }
 
 constexpr int kFilterSums = round_up(kTaps * kTaps + 1, kChunk);  // the taps and the bias, in whole sectors
@@ -352,7 +352,7 @@ PYFUSE_DEVICE void write_filter_part(const Tile& grad, const Tile& map, float* p
   });
 }
 
-// Its planes are contiguous, and all but `grad_maps` have one type.
+// Its planes are contiguous, and have one type.
 struct GradientJob {
   SpatialAttention::In in;
   SpatialAttention::Out out, grad;
@@ -398,8 +398,8 @@ __global__ void __launch_bounds__(kThreads, 3)
 
   const Tile& grad = grad_logits[groups > 1 ? own_map : 0];
   if (for_maps && job.grad_maps[source]) {
-    write_map_gradient(grad, filters[own_map], grid, patch.rect, results[own_map], job.grad_maps[source],
-                       patch.image * kMaps + own_map);
+    write_map_gradient<T>(grad, filters[own_map], grid, patch.rect, results[own_map], job.grad_maps[source],
+                          patch.image * kMaps + own_map);
   } else if (!for_maps && job.parts) {
     const Index part = Index{blockIdx.x} * (kSide / kWarpRows) + Square::top() / kWarpRows;
     write_filter_part(grad, maps[own_map], job.parts + part * kPartFloats + (source * kMaps + own_map) * kFilterSums);
@@ -456,7 +456,7 @@ void forward(const SpatialAttention::In& in, const SpatialAttention::Out& out, c
 
 void backward(const SpatialAttention::In& in, const SpatialAttention::Out& out, const SpatialAttention::Out& grad_out,
               const SpatialAttention::In& grad_in, const Context& context) {
-  const Dense dense(out.shared.type, context);
+  Dense dense(out.shared.type, context);
   const Grid grid = patches_of(out.shared);
   const Strips strips(out.shared, context.card);
   const FilterSink sink{{grad_in.source[0].conv, grad_in.source[1].conv}, out.shared.channels()};
@@ -466,7 +466,7 @@ void backward(const SpatialAttention::In& in, const SpatialAttention::Out& out, 
   const GradientJob job{with_dense_maps(in, dense),
                         dense_planes(out, dense),
                         dense_planes(grad_out, dense),
-                        {grad_in.source[0].maps, grad_in.source[1].maps},
+                        {dense.output_planes(grad_in.source[0].maps), dense.output_planes(grad_in.source[1].maps)},
                         {products, strips.blocks_per_image, 1 / float(strips.pixels)},
                         for_filters ? context.workspace(parts * kPartFloats) : nullptr};
   with_type(out.shared.type, [&](auto type) {
@@ -474,6 +474,7 @@ void backward(const SpatialAttention::In& in, const SpatialAttention::Out& out, 
     launch(sum_products<T>, strips.blocks(grid.images), 0, context, job.out.shared, job.grad.shared, strips, products);
     launch(gates_gradient<T>, {grid.count(), kSources}, 0, context, job, grid);
   });
+  dense.finish();
   if (for_filters) add_parts(job.parts, 1, parts, kPartFloats, sink, context);
 }
 

@@ -9,34 +9,6 @@
 
 namespace pyfuse::cuda {
 
-// One value of a dense array of T.
-template <class T>
-using Element = std::conditional_t<T::kBytes == 4, float, uint16_t>;
-
-template <class T>
-PYFUSE_DEVICE float to_float(Element<T> element) {
-  if constexpr (T::kBytes == 4) {
-    return element;
-  } else {
-    return widen(T::kType, element);
-  }
-}
-
-template <class T>
-PYFUSE_DEVICE Element<T> to_element(float value) {
-  if constexpr (T::kBytes == 4) {
-    return value;
-  } else {
-    return uint16_t(pack(T{}, value, value));
-  }
-}
-
-// `with_type` inside a kernel. One branch around many loads lets them overlap, which a branch in each `read` does not.
-template <class Body>
-PYFUSE_DEVICE void branch_on_type(Type type, Body body) {
-  type == Type::kFloat32 ? body(Fp32{}) : type == Type::kFloat16 ? body(Fp16{}) : body(Bf16{});
-}
-
 // The same pointer, which the compiler must now keep in registers. It would otherwise work it out again from its
 // 64-bit terms at every access.
 template <class Value>
@@ -56,26 +28,17 @@ PYFUSE_DEVICE Element<T>* plane(const Array& planes, Index number) {
 // A thread's kChunk channels of one pixel, as they lie in memory.
 template <class T>
 struct Chunk {
-  uint32_t word[kChunk * T::kBytes / 4];
+  uint32_t word[kChunk * T::kBytes / 4];  // not a Packet, whose alignment would pad the structs that hold a chunk
 
   PYFUSE_DEVICE static Chunk rounded(const float (&values)[kChunk]) {
+    const auto packet = to_packet<T>(values);
     Chunk chunk;
     PYFUSE_UNROLL
-    for (int i = 0; i < kChunk * T::kBytes / 4; ++i) {
-      if constexpr (T::kBytes == 4) {
-        chunk.word[i] = as_bits(values[i]);
-      } else {
-        chunk.word[i] = pack(T{}, values[2 * i], values[2 * i + 1]);
-      }
-    }
+    for (int i = 0; i < kChunk * T::kBytes / 4; ++i) chunk.word[i] = packet.word[i];
     return chunk;
   }
 
-  PYFUSE_DEVICE float operator[](int i) const {
-    if (T::kType == Type::kFloat32) return as_float(word[i]);
-    if (T::kType == Type::kBFloat16) return as_float(i % 2 ? word[i / 2] & 0xffff0000 : word[i / 2] << 16);
-    return from_half(word[i / 2] >> i % 2 * 16);
-  }
+  PYFUSE_DEVICE float operator[](int i) const { return unpack<T>(word, i); }
 };
 
 // Cuts the pixels of each image into strips, one for each block, so that all blocks are resident at once.
@@ -85,7 +48,8 @@ struct Strips {
   // A strip's length is a multiple of `unit`, except at the end of an image. A multiprocessor holds `resident` blocks.
   Strips(Index images, Index pixels, int unit, const Card& card, int resident = kUsuallyResident)
       : pixels(int(pixels)) {
-    const int wanted = int(std::max<Index>(1, resident * card.multiprocessors / images));
+    const int wanted =
+        int(std::max<Index>(1, std::min(resident, card.resident_blocks) * card.multiprocessors / images));
     pixels_per_block = int(round_up(ceil_div(pixels, wanted), unit));
     blocks_per_image = int(ceil_div(pixels, pixels_per_block));
   }

@@ -36,3 +36,13 @@ def test_channel_gates_may_be_wider_than_a_block(gpu, name, channels):
 def test_padded_channels_neither_win_nor_share_a_maximum(gpu, value):
     case, inputs = EXAMPLES["pool"], [torch.full((1, 5, 3, 4), value, device=gpu, requires_grad=True)]
     assert_near(values_and_gradients(case, inputs), expected(case, inputs))
+
+
+@pytest.mark.parametrize("name", ["gate", "spatial_attention"])
+def test_a_plane_of_another_type_gets_its_gradient_in_that_type(gpu, name):
+    case = EXAMPLES[name]
+    first, *rest = case.inputs((2, 16, 9, 35), gpu)
+    inputs = [first.detach().half().requires_grad_(), *rest]
+    got = values_and_gradients(case, inputs)
+    assert [grad.dtype for grad in got[-len(inputs) :]] == [x.dtype for x in inputs]
+    assert_near(got, expected(case, inputs), 3e-3)
