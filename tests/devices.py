@@ -29,7 +29,10 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip("torch cannot trace the pretend device; the emulated targets run this"))
 
     def belongs(item):
-        return pretending if "pretend" in item.fixturenames else not pretending or item.get_closest_marker("gpu")
+        if "pretend" in item.fixturenames or not pretending:
+            return pretending == ("pretend" in item.fixturenames)
+        # The quick cases show that a single block works here. The target "emulated_single" runs the rest.
+        return item.get_closest_marker("gpu") and ("cuda_single" not in item.name or item.get_closest_marker("quick"))
 
     config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
     items[:] = filter(belongs, items)

@@ -1,4 +1,4 @@
-"""The limits of the cards that the interpreter imitates. It runs sm_90 code on all of them."""
+"""The limits of the cards that the interpreter imitates."""
 
 from dataclasses import dataclass
 from math import ceil

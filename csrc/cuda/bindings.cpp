@@ -35,8 +35,9 @@ PYBIND11_MODULE(PYFUSE_MODULE, target) {
   namespace kernels = cuda;
   PYFUSE_BIND_KERNELS
   py::class_<cuda::Card>(target, "Card", py::module_local())
-      .def(py::init<int, int, bool>(), py::arg("multiprocessors"), py::arg("shared_bytes"), py::arg("tensor_cores"))
-      .def_readonly("multiprocessors", &cuda::Card::multiprocessors)
+      // Tests lower these two, so that one block walks every tile.
+      .def_readwrite("multiprocessors", &cuda::Card::multiprocessors)
+      .def_readwrite("resident_blocks", &cuda::Card::resident_blocks)
       .def_readonly("shared_bytes", &cuda::Card::shared_bytes)
       .def_readonly("tensor_cores", &cuda::Card::tensor_cores)
       .def("fits_hpdcb", [](const cuda::Card& card, py::handle dtype, int channels) {

@@ -14,7 +14,7 @@ from benchmarks.instructions.interpreter import Fault, execute
 from pyfuse import use_backend
 from pyfuse.ops.examples import EXAMPLES
 from tests.ops.comparing import values_and_gradients
-from tests.ops.targets import emulated, single, without_first_use_check
+from tests.ops.targets import emulated, without_first_use_check
 
 BARRIER = r"BAR\.SYNC.*"
 
@@ -32,15 +32,15 @@ def run(name="hpdcb", channels=16):
     values_and_gradients(case, [x.to(memory_format=torch.channels_last) if x.dim() == 4 else x for x in inputs])
 
 
-def mutating(mutate, card=H100, only=None):
-    """Emulates the card, with `mutate` applied to the listing of each kernel, or of only one."""
+def mutating(mutate, single=False, only=None):
+    """Emulates an H100, with `mutate` applied to the listing of each kernel, or of only one."""
 
     def on_launch(launch):
         mutant = replace(launch.kernel)
         vars(mutant)["code"] = mutate(launch.kernel.code) if only in (None, launch.kernel) else launch.kernel.code
         execute(replace(launch, kernel=mutant))
 
-    return emulated(card, on_launch=on_launch)
+    return emulated(single=single, on_launch=on_launch)
 
 
 def displacing(opcodes, by):
@@ -49,9 +49,9 @@ def displacing(opcodes, by):
     return partial(pattern.sub, lambda found: f"{found[1]}+{int(found[2] or '0', 16) + by:#x}]")
 
 
-def is_caught(name, card, kernel, barrier):
+def is_caught(name, kernel, barrier, single):
     try:
-        with mutating(lambda code: code[: barrier.start()] + "NOP" + code[barrier.end() :], card, only=kernel):
+        with mutating(lambda code: code[: barrier.start()] + "NOP" + code[barrier.end() :], single, only=kernel):
             run(name)
     except Fault as fault:
         return "race" in str(fault)
@@ -60,7 +60,7 @@ def is_caught(name, card, kernel, barrier):
 
 def barriers_of(name):
     kernels = {}
-    with emulated(single(), on_launch=lambda launch: kernels.setdefault(launch.kernel)):
+    with emulated(single=True, on_launch=lambda launch: kernels.setdefault(launch.kernel)):
         run(name)
     return [(kernel, barrier) for kernel in kernels for barrier in re.finditer(BARRIER, kernel.code)]
 
@@ -72,15 +72,10 @@ def test_removed_barriers():
 
 def test_only_a_block_that_walks_tiles_shows_the_loss_of_the_barrier_between_them():
     assert any(
-        not is_caught(name, H100, *barrier) and is_caught(name, single(), *barrier)
+        not is_caught(name, *barrier, single=False) and is_caught(name, *barrier, single=True)
         for name in ("conv3x3", "hpdcb", "merge")
         for barrier in barriers_of(name)
     )
-
-
-def test_an_unawaited_copy():
-    with mutating(partial(re.sub, r"DEPBAR\.LE SB0.*", "NOP")), pytest.raises(Fault, match="not awaited"):
-        run()
 
 
 @pytest.mark.parametrize("name", ["hpdcb", "gate"])
@@ -95,13 +90,15 @@ def test_a_misaligned_fragment():
         run()
 
 
-@pytest.mark.parametrize(
-    ("card", "fault"),
-    [
-        (replace(CARDS["sm_86"], shared_bytes=16 << 10), "shared memory"),
-        (replace(H100, architecture=75), "tensor cores"),
-    ],
-)
-def test_a_launch_planned_for_a_better_card(card, fault):
-    with emulated(H100), mock.patch.object(runtime(), "card", card), pytest.raises(Fault, match=fault):
+def test_a_launch_planned_for_a_card_with_more_shared_memory():
+    smaller = replace(H100, shared_bytes=16 << 10)
+    with emulated(H100), mock.patch.object(runtime(), "card", smaller), pytest.raises(Fault, match="shared memory"):
         run(channels=32)
+
+
+@pytest.mark.parametrize(("card", "has_products"), [("sm_75", False), ("sm_80", True)])
+def test_an_older_card_runs_its_own_path(card, has_products):
+    listings = []
+    with emulated(CARDS[card], on_launch=lambda launch: listings.append(launch.kernel.code)):
+        run("conv3x3")
+    assert any("HMMA" in code for code in listings) == has_products

@@ -8,9 +8,9 @@ import torch
 from pyfuse import use_backend
 from pyfuse.ops import first_use, memory
 from pyfuse.ops.extension import instruction_sets, use_instruction_set
-from tests.ops.targets import emulated, single, tf32, without_first_use_check
+from tests.ops.targets import emulated, single_block, tf32, without_first_use_check
 
-GPUS = ["emulated", "emulated_single", pytest.param("cuda", marks=pytest.mark.gpu)]
+GPUS = ["emulated", "emulated_single", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda_single"))]
 
 
 @pytest.fixture
@@ -31,9 +31,10 @@ def nothing_checked_yet(monkeypatch):
 def running_on(request):
     name, device = request.param, torch.device("cpu")
     if name.startswith("emulated"):
-        place = emulated(single()) if name.endswith("single") else emulated()
+        place = emulated(single=name.endswith("single"))
     elif name.startswith("cuda"):
-        place, device = contextlib.nullcontext(), request.getfixturevalue("kernels_device")
+        device = request.getfixturevalue("kernels_device")
+        place = single_block(device) if name.endswith("single") else contextlib.nullcontext()
     else:
         place = use_instruction_set(name)
     with use_backend("native"), tf32(False), without_first_use_check(), place:

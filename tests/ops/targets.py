@@ -1,16 +1,15 @@
 """The places where kernels run in tests."""
 
 import contextlib
-from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 
 from benchmarks.instructions.cards import H100
-from benchmarks.instructions.emulation import emulating, runtime
+from benchmarks.instructions.emulation import emulating
 from benchmarks.instructions.toolchain import Unavailable
-from pyfuse.ops import first_use
+from pyfuse.ops import cuda, first_use
 
 
 @contextlib.contextmanager
@@ -22,17 +21,22 @@ def skipping_if_unavailable():
 
 
 @contextlib.contextmanager
-def emulated(card=H100, **options):
-    """Sends CPU tensors to the CUDA kernels' machine code, on the interpreter."""
-    with skipping_if_unavailable():
-        runtime()
-    with emulating(card, **options):
-        yield torch.device("cpu")
+def emulated(card=H100, single=False, **options):
+    """Sends CPU tensors to the CUDA kernels' machine code, on the interpreter. For `single`, see `single_block`."""
+    device = torch.device("cpu")
+    with contextlib.ExitStack() as stack:
+        with skipping_if_unavailable():
+            stack.enter_context(emulating(card, **options))
+        if single:
+            stack.enter_context(single_block(device))
+        yield device
 
 
-def single(card=H100):
-    """The card with one multiprocessor that holds one block, which therefore walks every tile."""
-    return replace(card, multiprocessors=1, blocks=1)
+def single_block(device):
+    """Tells the kernels that the card has one multiprocessor with room for one block, which then walks every tile."""
+    card = cuda.runtime.module().describe_card(device.index or 0)
+    card.multiprocessors = card.resident_blocks = 1
+    return mock.patch.object(cuda.runtime, "card", lambda device: card)
 
 
 def without_first_use_check():

@@ -17,7 +17,7 @@ from pyfuse.ops import cuda, first_use, hpdcb
 from pyfuse.ops.diagnosis import cuda_kernels
 from pyfuse.ops.examples import EXAMPLES
 from tests.ops.comparing import assert_near, expected, values_and_gradients
-from tests.ops.targets import emulated, single, tf32, without_first_use_check
+from tests.ops.targets import emulated, tf32, without_first_use_check
 
 FEATURE_OPS = [name for name, case in EXAMPLES.items() if case.op.cuda_dtypes == cuda.DTYPES]
 # Each allows a few roundings to its 11 or 8 bits, against the largest value.
@@ -80,7 +80,7 @@ def test_tf32_follows_torchs_setting(gpu):
 @pytest.mark.parametrize("channels", [16, 32])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 3e-5), FORMATS["float16"]])
 def test_emulated_cards_with_less_shared_memory(card, name, channels, dtype, tolerance):
-    with emulated(single(CARDS[card])) as device, use_backend("native"), tf32(False), without_first_use_check():
+    with emulated(CARDS[card], single=True) as device, use_backend("native"), tf32(False), without_first_use_check():
         check(name, (1, channels, 19, 18), device, dtype, tolerance)
 
 
