@@ -70,6 +70,13 @@ def train_briefly(pairs):
     return train
 
 
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def autocast_device(request):
+    """Where mixed precision has an effect. The CPU's kernels compute in float32, so there it needs plain PyTorch."""
+    with pyfuse.use_backend("reference" if request.param == "cpu" else "auto"):
+        yield "cpu" if request.param == "cpu" else str(request.getfixturevalue("cuda_device"))
+
+
 @pytest.fixture(scope="session")
 def table():
     """Reads a log's rows, without the one column that differs between equal runs."""

@@ -106,8 +106,9 @@ def test_tensorboard_holds_each_step_once_after_resuming(tmp_path, train_briefly
     assert [picture.step for picture in events.Images("validation/samples")] == [2, 4, 5]
 
 
-def test_the_float16_scale_survives_resuming(tmp_path, train_briefly, tensor_bytes):
+def test_the_float16_scale_survives_resuming(autocast_device, tmp_path, train_briefly, tensor_bytes):
     settings = {"steps": 16, "save_every": 2, "precision": "float16", "weights": {"intensity": 2000}}
+    settings["device"] = autocast_device
     with pytest.raises(Interrupted):
         train_briefly(tmp_path / "stopped", report=interrupt_at(2), **settings)
     assert read_checkpoint(tmp_path / "stopped/last.safetensors")[1]["trainer/0/scaler/scale"] < 2**16

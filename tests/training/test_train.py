@@ -58,9 +58,9 @@ def test_training_leaves_the_callers_random_numbers_alone(tmp_path, train_briefl
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-def test_mixed_precision_stays_close_to_float32(precision, tmp_path, train_briefly, table):
+def test_mixed_precision_stays_close_to_float32(precision, autocast_device, tmp_path, train_briefly, table):
     for name in (precision, "float32"):
-        train_briefly(tmp_path / name, precision=name)
+        train_briefly(tmp_path / name, precision=name, device=autocast_device)
     mixed, full = ([row["loss"] for row in table(tmp_path / name / "train.csv")] for name in (precision, "float32"))
     assert mixed != full
     assert mixed == pytest.approx(full, rel=0.05)
