@@ -58,9 +58,8 @@ def _require(holds: bool, complaint: str) -> None:
 
 def fuse(trial: Trial, folder: Path) -> float:
     pair, device = trial.pair(), str(trial.device)
-    model = pyfuse.load_model("bcmfifuse").to(device)
-    times = [1e3 * trial.seconds(lambda: pyfuse.fuse(*pair, model)) for _ in range(trial.rounds)]
-    error = abs(pyfuse.fuse(*pair, model).astype(int) - pyfuse.fuse(*pair, device="cpu")).max()
+    times = [1e3 * trial.seconds(lambda: pyfuse.fuse(*pair, device=device)) for _ in range(trial.rounds)]
+    error = abs(pyfuse.fuse(*pair, device=device).astype(int) - pyfuse.fuse(*pair, device="cpu")).max()
     _require(error <= 1, f"the picture is {error} levels from the CPU's")
     return summarise(times)["ms"]
 

@@ -3,6 +3,8 @@
 import json
 import sys
 
+from benchmarks.gpu.table import ROWS, SHAPES
+from benchmarks.instructions import record
 from scripts.gpu_check.parts import Part
 from scripts.gpu_check.runner import Runner
 
@@ -42,3 +44,11 @@ def test_a_checklist_is_counted_and_cannot_pass_by_skipping(tmp_path):
     everything, idle = outcomes(tmp_path).values()
     assert [everything[key] for key in ("status", "passed", "skipped", "failed")] == ["failed", 1, 1, ["test_bad"]]
     assert idle["status"] == "ran nothing"
+
+
+def test_counted_times_stand_only_beside_the_shape_that_was_counted():
+    counted, other = SHAPES
+    for row in (row for row in ROWS.values() if row.counted):
+        floor_us = record.read()["workloads"][row.counted]["issue_floor_us"]
+        assert row.counted_times(counted)["issue_floor_ms"] == floor_us / 1e3
+        assert row.counted_times(other) is None
