@@ -36,6 +36,7 @@ _GOAL_COLUMNS = {
     "wavefronts_per_pixel": "smem wf/px",
     "launches_and_torch_ops": "launches + torch ops",
     "stack_bytes": "spilled bytes",
+    "store_efficiency": "st eff",
     "resident_blocks_sm_86": "blocks/SM on sm_86",
 }
 
@@ -53,7 +54,7 @@ def _print(results: dict[str, dict[str, Any]], by_kernel: bool) -> None:
     for name, result in results.items():
         rows += [row(name, result), *(row(f"  {one['name']}", one) for one in result["kernels"] if by_kernel)]
     print_table(rows)
-    print("\nGoals, which are floors for blocks and otherwise ceilings:\n")
+    print("\nGoals, which are ceilings, but floors in the last two columns:\n")
     _print_goals(results)
     print("\n* An uncalibrated model of pyfuse's kernels alone on an H100. It is not a measurement.")
 

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+_WHOLE_SECTORS = 0.95  # of the bytes in the sectors that stores touch; the rest allows for small outputs
+
 
 class Goal(NamedTuple):
     """The most that each figure of a workload may be."""
@@ -39,7 +41,7 @@ def judge(goal: Goal, figures: dict[str, Any]) -> dict[str, dict[str, Any]]:
         name: {"value": values[name], "limit": limit, "met": round(values[name], 2) <= limit}
         for name, limit in (ceilings | {"stack_bytes": 0}).items()
     }
-    if goal.narrow:
-        blocks = figures["resident_blocks_sm_86"]
-        verdicts["resident_blocks_sm_86"] = {"value": blocks, "limit": 2, "met": blocks >= 2}
-    return verdicts
+    floors = {"store_efficiency": _WHOLE_SECTORS} | ({"resident_blocks_sm_86": 2} if goal.narrow else {})
+    return verdicts | {
+        name: {"value": values[name], "limit": limit, "met": values[name] >= limit} for name, limit in floors.items()
+    }

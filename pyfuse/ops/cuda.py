@@ -14,7 +14,7 @@ DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class Runtime:
-    """All that depends on there being a real GPU. The tests' emulator stands in for it."""
+    """All that depends on there being a real GPU. The tests' interpreter stands in for it."""
 
     device_type = "cuda"
 

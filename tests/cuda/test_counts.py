@@ -44,6 +44,7 @@ def test_goals_are_met_or_missed_one_by_one(figures):
     assert missed(easy, resident_blocks_sm_86=2) == []
     assert missed(easy._replace(instructions_per_pixel=1)) == ["instructions_per_pixel"]
     assert missed(easy, torch_ops=figures["torch_ops"] + 1) == ["launches_and_torch_ops"]
+    assert missed(easy, store_efficiency=0.5) == ["store_efficiency"]
     assert missed(easy, stack_bytes=8, resident_blocks_sm_86=1) == ["stack_bytes", "resident_blocks_sm_86"]
 
 
