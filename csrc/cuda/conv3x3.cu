@@ -11,7 +11,7 @@
 namespace pyfuse::cuda {
 namespace {
 
-constexpr int kForwardRows = 4, kBackwardRows = 2;  // of a tile, for each warp
+constexpr int kForwardRows = 4;  // of a tile, for each warp
 
 // How many of G groups hold any of the channels from `first` on.
 template <int G>
@@ -147,7 +147,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksAtOnce<Math, G>)
     convolution_gradient(const __grid_constant__ BackwardJob job) {
   if constexpr (kCompiled<Math>) {
     const Array& weight = job.filter.weight;
-    const int first_in = job.tiling.slice() * G * kGroup, top = warp_number() * kBackwardRows;
+    const int first_in = job.tiling.slice() * G * kGroup;
     const int out_groups = groups_from<G>(job.first_out, weight.batch());
     unsigned turn = 0;
     if (job.grad_x.map) stage<Math, G, true>(job.filter, job.first_out, first_in, turn, Unscaled());
@@ -161,14 +161,11 @@ __global__ void __launch_bounds__(kThreads, kBlocksAtOnce<Math, G>)
       __syncthreads();
       if (job.parts && weight_sums.lies_within(out_groups, in_groups))
         weight_sums.add(job.grad_tile, 0, job.stencil, job.x_tile, 0, job.tiling.rows);
-      if (!job.grad_x.map || !job.tiling.has_row(top)) return;
-      Sums sums[kBackwardRows][G] = {};
-      convolve_rows(sums, job.grad_tile, top, job.stencil, Squares<Math, G>{job.filter.start, job.stencil.taps},
-                    out_groups);
-      job.grad_x.write<Math>(sums, place, top, first_in, job.first_out > 0);
+      const Squares<Math, G> weights{job.filter.start, job.stencil.taps};
+      job.grad_x.write_convolution(job.grad_tile, job.stencil, weights, out_groups, job.tiling, place, first_in,
+                                   job.first_out > 0);
     });
-    if (job.parts)
-      weight_sums.write_part(job.parts + job.tiling.block() * weight_part_floats(job.stencil.taps, G), job.stencil);
+    if (job.parts) weight_sums.write_part(job.parts, job.tiling.block(), job.stencil);
   }
 }
 
@@ -193,7 +190,7 @@ void run(const NormedConv3x3::In& in, int dilation, const Array& y, const Contex
       return layout.bytes;
     };
     const int slices = ceil_div(y.channels(), G * kGroup);
-    job.tiling = Tiling::plan(convolution<Math, G>, Extent::of(y), 0, kForwardRows, lay_out, context, slices);
+    job.tiling = Tiling::plan(convolution<Math, G>, Extent::of(y), 0, {kForwardRows}, lay_out, context, slices);
     job.stencil = Stencil::over(job.tile, weight, dilation, false);
     launch(convolution<Math, G>, job.tiling.blocks(), job.tiling.shared_bytes, context, job);
     dense.finish();
@@ -217,15 +214,15 @@ void convolution_backward(Type type, const Features& x, const Array& weight, int
       job.filter.start = layout.take(Squares<Math, G>::bytes(taps));
       return std::max(layout.bytes, kWeightSumsBytes);
     };
-    job.tiling = Tiling::plan(convolution_gradient<Math, G>, grad_x.extent, grad_x.margin, kBackwardRows, lay_out,
+    job.tiling = Tiling::plan(convolution_gradient<Math, G>, grad_x.extent, grad_x.margin, kBackwardHeights, lay_out,
                               context, slices);
     job.stencil = Stencil::over(job.grad_tile, weight, dilation, true);
     const Index blocks = job.tiling.blocks_per_slice();
-    if (grad_conv.weight || grad_conv.bias)
-      job.parts = context.workspace(slices * blocks * weight_part_floats(taps, G));
+    const PartShape shape = PartShape::of<Math, G>(taps);
+    if (grad_conv.weight || grad_conv.bias) job.parts = context.workspace(slices * blocks * shape.floats());
     for (; job.first_out < weight.batch(); job.first_out += G * kGroup) {
       launch(convolution_gradient<Math, G>, job.tiling.blocks(), job.tiling.shared_bytes, context, job);
-      if (job.parts) WeightSink<1>{{grad_conv}, G, taps, job.first_out, slices}.add_up(job.parts, blocks, context);
+      if (job.parts) WeightSink<1>{{grad_conv}, shape, job.first_out, slices}.add_up(job.parts, blocks, context);
     }
   });
 }

@@ -75,6 +75,14 @@ void with_format(Type type, int channels, const Card& card, bool allow_tf32, Bod
 
 constexpr int kLeastRows = 4;  // a card that cannot hold tiles this tall is not worth a fused kernel
 
+// A warp takes `warp_rows` rows of a tile at once. In some kernels it can come back for more, up to `passes` times.
+struct TileHeights {
+  int warp_rows, passes = 1;
+};
+
+constexpr int kBackwardRows = 2;
+constexpr TileHeights kBackwardHeights{kBackwardRows, 2};
+
 struct Extent {
   Index images;
   int height, width;
@@ -91,20 +99,26 @@ struct Tiling {
   int columns = 0, blocks_per_image = 0, shared_bytes = 0;
   int step_down = 0, step_across = 0;  // from one of a block's tiles to its next, in pixels
 
-  // Each warp takes `warp_rows` rows of a tile, which is less than full height where the card or the map is small.
+  // Tiles give each warp its rows once, if the card holds that many. But a small map is cut into one tile for each
+  // multiprocessor, since staging weights and adding up sums cost as much there as the pixels do.
   // `lay_out(rows)` gives the shared memory for tiles of that height, and is last called with the one chosen.
   template <class Kernel, class LayOut>
-  static Tiling plan(Kernel kernel, const Extent& extent, int margin, int warp_rows, LayOut lay_out,
+  static Tiling plan(Kernel kernel, const Extent& extent, int margin, TileHeights heights, LayOut lay_out,
                      const Context& context, int slices = 1) {
     Tiling tiling{extent, margin, slices};
     const int covered = extent.height + 2 * margin;
     const Index copies = extent.images * slices;
     tiling.columns = ceil_div(extent.width + 2 * margin, kTileWidth);
-    int rows = kWarps * warp_rows;
-    while (rows > warp_rows && lay_out(rows) > context.card.shared_bytes) rows -= warp_rows;
-    int down = ceil_div(covered, rows);
-    if (2 * down * tiling.columns * copies <= context.card.multiprocessors) down *= 2;
-    tiling.rows = round_up(ceil_div(covered, down), warp_rows);
+    const auto rows_for = [&](Index down) { return round_up(ceil_div(covered, int(down)), heights.warp_rows); };
+    const auto fits = [&](int rows) { return lay_out(rows) <= context.card.shared_bytes; };
+    int rows = kWarps * heights.warp_rows;
+    while (rows > heights.warp_rows && !fits(rows)) rows -= heights.warp_rows;
+    tiling.rows = rows_for(ceil_div(covered, rows));
+    if (const Index down =
+            least<Index>(context.card.multiprocessors / (tiling.columns * copies), ceil_div(covered, 8))) {
+      if (rows_for(down) <= kWarps * heights.warp_rows * heights.passes && fits(rows_for(down)))
+        tiling.rows = rows_for(down);
+    }
     const int count = ceil_div(covered, tiling.rows) * tiling.columns;
     tiling.shared_bytes = lay_out(tiling.rows);
     if (tiling.shared_bytes > context.card.shared_bytes)

@@ -36,6 +36,14 @@ struct Sums {
   static PYFUSE_DEVICE int first_channel() { return lane_number() % 4 * kOwned; }
 };
 
+// Calls `body(m, group, half, i)` for each of a lane's values in M by G sums.
+template <int M, int G, class Body>
+PYFUSE_DEVICE void for_each_value(Body body) {
+  PYFUSE_UNROLL
+  for (int k = 0; k < G * M * 2 * kOwned; ++k)
+    body(k / (2 * kOwned) % M, k / (2 * kOwned * M), k / kOwned % 2, k % kOwned);
+}
+
 // A value for each channel in shared memory, such as a bias. Each is there twice, so that it loads as the four
 // neighbouring registers that a product starts from.
 struct ChannelValues {

@@ -64,25 +64,27 @@ struct Pyramid {
     return tile.operand<Math>(corner, group, ((y + kHpdcbHalo) * kPitch + x + kHpdcbHalo) * kSlotBytes);
   }
 
+  static PYFUSE_DEVICE void start_from_bias(Sums (&sums)[R][G], int conv) {
+    PYFUSE_UNROLL
+    for (int k = 0; k < R * G; ++k) sums[k / G][k % G] = k < G ? bias_of<G>(conv, k) : sums[0][k % G];
+  }
+
   // Adds the last ReLU of a branch's sums to the total. Branch 0, the 3x3, comes first.
   template <int Branch>
-  PYFUSE_DEVICE void include(int row, int group, const Sums& sums) {
-    PYFUSE_UNROLL
-    for (int k = 0; k < 2 * kOwned; ++k) {
-      const int half = k / kOwned, i = k % kOwned;
-      const float value = sums.value[half][i];
+  PYFUSE_DEVICE void include(const Sums (&sums)[R][G]) {
+    for_each_value<R, G>([&](int row, int group, int half, int i) {
+      const float value = sums[row][group].value[half][i];
       if (WithBits && !(value <= 0.f)) active[row][group] |= 1u << (8 * i + 4 * half + Branch);
       float& sum = total[row][group].value[half][i];
       sum = Branch ? sum + larger(value, 0.f) : larger(value, 0.f);
       // Or the compiler shares the additions among the branches, which then hold all rows' sums at once.
       asm volatile("// %1" : "+f"(sum) : "n"(Branch));
-    }
+    });
   }
 
   // Each row of the input is loaded once for the three rows of results that a column of taps takes it to.
   PYFUSE_DEVICE void start_with_square() {
-    PYFUSE_UNROLL
-    for (int k = 0; k < R * G; ++k) total[k / G][k % G] = k < G ? bias_of<G>(0, k) : total[0][k % G];
+    start_from_bias(total, 0);
     PYFUSE_UNROLL
     for (int step = 0; step < 3 * G; ++step) {
       const int x = step % 3, group = step / 3;
@@ -99,64 +101,65 @@ struct Pyramid {
         }
       }
     }
-    PYFUSE_UNROLL
-    for (int k = 0; k < R * G; ++k) include<0>(k / G, k % G, total[k / G][k % G]);
+    include<0>(total);
   }
 
-  // The bias and the taps of a 1x3 or 3x1, for N groups of its results.
-  template <int N>
-  struct Line {
-    Sums bias[N];
-    Fragment<Math> taps[N][3 * G];
+  // The taps of a 1x3 or 3x1, from K groups of channels to N.
+  template <int K, int N>
+  struct Taps {
+    Fragment<Math> squares[3 * K][N];
 
-    PYFUSE_DEVICE Line(int conv, int first) {
+    PYFUSE_DEVICE Taps(int conv, int first_summed, int first_result) {
       PYFUSE_UNROLL
-      for (int n = 0; n < N; ++n) {
-        bias[n] = bias_of<G>(conv, first + n);
-        PYFUSE_UNROLL
-        for (int k = 0; k < 3 * G; ++k) taps[n][k] = weights_of<Math, G>(conv).operand(k / G, k % G, first + n);
+      for (int i = 0; i < 3 * K * N; ++i) {
+        const int k = i / N, n = i % N;
+        squares[k][n] = weights_of<Math, G>(conv).operand(k / K, first_summed + k % K, first_result + n);
       }
     }
 
-    // Calls `use(n, sums)` with one row of results, from `operand(tap, group)`.
-    template <class Operand, class Use>
-    PYFUSE_DEVICE void apply(Operand operand, Use use) const {
-      Sums sums[N];
+    // Adds one row's products with `operand(tap, group)` to N sums.
+    template <class Operand>
+    PYFUSE_DEVICE void apply(Sums* sums, Operand operand) const {
       PYFUSE_UNROLL
-      for (int k = 0; k < 3 * G; ++k) {
-        const Fragment<Math> a = operand(k / G, k % G);
+      for (int k = 0; k < 3 * K; ++k) {
+        const Fragment<Math> a = operand(k / K, k % K);
         PYFUSE_UNROLL
-        for (int n = 0; n < N; ++n) sums[n] = k ? sums[n] : bias[n], multiply(sums[n], a, taps[n][k]);
+        for (int n = 0; n < N; ++n) multiply(sums[n], a, squares[k][n]);
       }
-      PYFUSE_UNROLL
-      for (int n = 0; n < N; ++n) use(n, sums[n]);
     }
   };
 
   template <int Dilation>
   PYFUSE_DEVICE void add_branch() {
-    constexpr int kTogether = Math::kBytes == 2 ? G : 1;  // groups whose taps fit the registers
-    Fragment<Math> middle[R + 2 * Dilation][G];
-    PYFUSE_UNROLL
-    for (int first = 0; first < G; first += kTogether) {
-      if (first > 0) __syncwarp();  // or the compiler keeps the input's rows from the last group, and spills
-      const Line<kTogether> row(2 * Dilation - 1, first);
+    constexpr int kRow = 2 * Dilation - 1, kColumn = 2 * Dilation;
+    constexpr int kAtOnce = Math::kBytes == 2 ? G : 1;  // groups of the 1x3's results that the registers hold
+    Sums sums[R][G];
+    PYFUSE_KEEP_LOOP
+    for (int first = 0; first < G; first += kAtOnce) {
+      Fragment<Math> middle[R + 2 * Dilation][kAtOnce];
+      const Taps<G, kAtOnce> row(kRow, 0, first);
+      Sums bias[kAtOnce], results[kAtOnce];
+      PYFUSE_UNROLL
+      for (int n = 0; n < kAtOnce; ++n) bias[n] = bias_of<G>(kRow, first + n);
       PYFUSE_UNROLL
       for (int y = 0; y < R + 2 * Dilation; ++y) {
         if (y % Dilation >= R) continue;  // no tap of the 3x1 reaches it
-        row.apply([&](int tap, int group) { return input(y - Dilation, (tap - 1) * Dilation, group); },
-                  [&](int n, const Sums& sums) { middle[y][first + n] = rectified_operand<Math>(sums); });
+        PYFUSE_UNROLL
+        for (int n = 0; n < kAtOnce; ++n) results[n] = bias[n];
+        row.apply(results, [&](int tap, int group) { return input(y - Dilation, (tap - 1) * Dilation, group); });
+        PYFUSE_UNROLL
+        for (int n = 0; n < kAtOnce; ++n) middle[y][n] = rectified_operand<Math>(results[n]);
       }
-    }
-    PYFUSE_UNROLL
-    for (int n = 0; n < G; ++n) {
-      const Line<1> column(2 * Dilation, n);
+      if (first == 0) start_from_bias(sums, kColumn);
       PYFUSE_UNROLL
-      for (int y = 0; y < R; ++y) {
-        column.apply([&](int tap, int group) { return middle[y + tap * Dilation][group]; },
-                     [&](int, const Sums& sums) { include<Dilation>(y, n, sums); });
+      for (int n = 0; n < G; ++n) {
+        const Taps<kAtOnce, 1> column(kColumn, first, n);
+        PYFUSE_UNROLL
+        for (int y = 0; y < R; ++y)
+          column.apply(&sums[y][n], [&](int tap, int group) { return middle[y + tap * Dilation][group]; });
       }
     }
+    include<Dilation>(sums);
   }
 
   PYFUSE_DEVICE void compute() {
@@ -256,7 +259,7 @@ void run(const Hpdcb::In& in, const Hpdcb::Out& out, const Pool::Out& poolings, 
     job.x = dense.input(in.x), job.y = dense.output(out.y), job.active = as_map(out.active);
     job.maps = poolings.maps, job.channels = out.y.channels(), job.per_channel = 1.f / float(job.channels);
     job.tiling = Tiling::plan(
-        kernel, Extent::of(in.x), 0, kRows<Math, G>, [&](int rows) { return lay_out<Math, G>(rows, job); }, context);
+        kernel, Extent::of(in.x), 0, {kRows<Math, G>}, [&](int rows) { return lay_out<Math, G>(rows, job); }, context);
     if (poolings.maps) job.parts = context.workspace<SumAndMax>(job.tiling.blocks_per_slice() * kWarps * job.channels);
     launch(kernel, job.tiling.blocks(), job.tiling.shared_bytes, context, job);
     if (poolings.maps) finish_pooling(job.parts, job.tiling.blocks_per_image * kWarps, poolings, context);

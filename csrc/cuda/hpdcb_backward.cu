@@ -10,10 +10,9 @@
 namespace pyfuse::cuda {
 namespace {
 
-constexpr int kRows = 2;      // of a tile, for each warp
-constexpr int kWideRuns = 3;  // of 16 pixels in raster order: as many as cover those rows with their halo
-constexpr int kMostPixels = tile_pixels(kWarps * kRows, {kHpdcbHalo, kHpdcbHalo});
-static_assert(kRows * (kTileWidth + 2 * kHpdcbHalo) <= kWideRuns * kGroup);
+constexpr int kWideRuns = 3;  // of 16 pixels in raster order: as many as cover a warp's rows with their halo
+constexpr int kMostPixels = tile_pixels(kWarps * kBackwardRows, {kHpdcbHalo, kHpdcbHalo});
+static_assert(kBackwardRows * (kTileWidth + 2 * kHpdcbHalo) <= kWideRuns * kGroup);
 
 struct Job {
   Map x, grad, active;
@@ -46,25 +45,27 @@ template <class Math, int G, class Start, class Update>
 PYFUSE_DEVICE void convolve_into_middle(const Job& job, const Tile& source, const Stencil& stencil,
                                         const Filter& filter, Start start, Update update) {
   const Tile& middle = job.middle;
-  const int first = warp_number() * kWideRuns * kGroup;
-  if (__all_sync(kAllLanes, first >= middle.pixels)) return;
-  Sums sums[kWideRuns][G];
-  int corners[kWideRuns];
-  PYFUSE_UNROLL
-  for (int m = 0; m < kWideRuns; ++m) {
-    const int pixel = min(first + m * kGroup + lane_number() % kGroup, middle.pixels - 1);
-    corners[m] = pixel + middle.row_of(pixel) * (source.width - middle.width);
+  PYFUSE_KEEP_LOOP
+  for (int first = warp_number() * kWideRuns * kGroup; __all_sync(kAllLanes, first < middle.pixels);
+       first += kWarps * kWideRuns * kGroup) {
+    Sums sums[kWideRuns][G];
+    int corners[kWideRuns];
     PYFUSE_UNROLL
-    for (int n = 0; n < G; ++n) sums[m][n] = m ? sums[0][n] : start(n);
-  }
-  convolve(sums, source, corners, stencil, Squares<Math, G>{filter.start, 3});
-  PYFUSE_UNROLL
-  for (int n = 0; n < G; ++n) {
-    char* own = middle.at<Math>(first + Sums::row(), n * kGroup + Sums::first_channel());
+    for (int m = 0; m < kWideRuns; ++m) {
+      const int pixel = min(first + m * kGroup + lane_number() % kGroup, middle.pixels - 1);
+      corners[m] = pixel + middle.row_of(pixel) * (source.width - middle.width);
+      PYFUSE_UNROLL
+      for (int n = 0; n < G; ++n) sums[m][n] = m ? sums[0][n] : start(n);
+    }
+    convolve(sums, source, corners, stencil, Squares<Math, G>{filter.start, 3});
     PYFUSE_UNROLL
-    for (int k = 0; k < 2 * kWideRuns; ++k) {
-      if (first + Sums::row() + 8 * k < middle.pixels)
-        update(*reinterpret_cast<Owned<Math>*>(own + 8 * k * kSlotBytes), sums[k / 2][n].value[k % 2]);
+    for (int n = 0; n < G; ++n) {
+      char* own = middle.at<Math>(first + Sums::row(), n * kGroup + Sums::first_channel());
+      PYFUSE_UNROLL
+      for (int k = 0; k < 2 * kWideRuns; ++k) {
+        if (first + Sums::row() + 8 * k < middle.pixels)
+          update(*reinterpret_cast<Owned<Math>*>(own + 8 * k * kSlotBytes), sums[k / 2][n].value[k % 2]);
+      }
     }
   }
 }
@@ -78,7 +79,7 @@ __global__ void __launch_bounds__(kThreads) branch_gradient(const __grid_constan
     PYFUSE_KEEP_LOOP
     for (int i = 0; i < 2; ++i) stage<Math, G, true>(job.backwards[i], 0, 0, turn, Unscaled());
     WeightSums<Math, G, 3> row_sums, column_sums;
-    const int d = job.dilation, rows = job.tiling.rows, top = warp_number() * kRows;
+    const int d = job.dilation, rows = job.tiling.rows;
     job.tiling.for_each_tile([&](const TilePlace& place) {
       PYFUSE_KEEP_LOOP
       for (int group = 0; group < G; ++group) {
@@ -103,21 +104,18 @@ __global__ void __launch_bounds__(kThreads) branch_gradient(const __grid_constan
           });
       __syncthreads();
       if (job.parts[0]) row_sums.add(job.middle, 0, job.row_over_middle, job.x_tile, 2 * d, rows);
-      if (!job.grad_x.map || !job.tiling.has_row(top)) return;
-      Sums sums[kRows][G] = {};
-      convolve_rows(sums, job.middle, top, job.row_over_middle, Squares<Math, G>{job.backwards[1].start, 3});
-      job.grad_x.write<Math>(sums, place, top, 0, true);
+      const Squares<Math, G> weights{job.backwards[1].start, 3};
+      job.grad_x.write_convolution(job.middle, job.row_over_middle, weights, G, job.tiling, place, 0, true);
     });
     if (!job.parts[0]) return;
-    const Index part = job.tiling.block() * weight_part_floats(3, G);
-    row_sums.write_part(job.parts[0] + part, job.row_over_middle);
-    column_sums.write_part(job.parts[1] + part, job.column_over_grad);
+    row_sums.write_part(job.parts[0], job.tiling.block(), job.row_over_middle);
+    column_sums.write_part(job.parts[1], job.tiling.block(), job.column_over_grad);
   }
 }
 
 template <class Math, int G>
 void branches_backward(const Hpdcb::In& in, const Hpdcb::In& grad_in, Job job, const Context& context) {
-  WeightSink<2 * kBranches> sink{{}, G, 3};
+  WeightSink<2 * kBranches> sink{{}, PartShape::of<Math, G>(3)};
   bool wanted = false;
   for (int i = 0; i < kBranches; ++i)
     sink.grads[2 * i] = grad_in.branch[i].row, sink.grads[2 * i + 1] = grad_in.branch[i].column;
@@ -125,9 +123,9 @@ void branches_backward(const Hpdcb::In& in, const Hpdcb::In& grad_in, Job job, c
   if (!wanted && !job.grad_x.map) return;
   job.dilation = kBranches;  // which needs the most memory; one tiling for all lets one launch add up all their parts
   job.tiling = Tiling::plan(
-      branch_gradient<Math, G>, Extent::of(in.x), kHpdcbHalo, kRows,
+      branch_gradient<Math, G>, Extent::of(in.x), kHpdcbHalo, kBackwardHeights,
       [&](int rows) { return lay_out<Math, G>(rows, job); }, context);
-  const Index blocks = job.tiling.blocks_per_slice(), floats = blocks * weight_part_floats(3, G);
+  const Index blocks = job.tiling.blocks_per_slice(), floats = blocks * sink.shape.floats();
   float* parts = wanted ? context.workspace(2 * kBranches * floats) : nullptr;
   for (int i = 0; i < kBranches; ++i) {
     const auto& [row, column] = in.branch[i];

@@ -9,23 +9,22 @@
 namespace pyfuse::cuda {
 namespace {
 
-constexpr int kBackwardRows = 2;  // of a tile, for each warp
 constexpr int kBackwardPixels = tile_pixels(kWarps * kBackwardRows);
 template <int G>
-constexpr int kForwardRows = 4 / G;
+constexpr int kForwardRows = 4 / G;  // of a tile, for each warp
 
 // One modality's map, its gates, and its half of each convolution: the one by channel, and the one by position.
 struct Source {
-  Map x;
-  Array channel, spatial;  // the second is contiguous, in the map's type
+  Map x, spatial;  // the gate as a map of one channel
+  Array channel;
   Filter filters[2];
   Tile tile;
 
   Source() = default;
   Source(const Merge::In& in, int number, const Dense& dense)
       : x(dense.input(in.source[number].x)),
-        channel(in.source[number].channel),
-        spatial(dense.planes(in.source[number].spatial)) {
+        spatial(as_map(dense.planes(in.source[number].spatial))),
+        channel(in.source[number].channel) {
     for (int conv = 0; conv < 2; ++conv) {
       Array& half = filters[conv].weight = in.conv[conv].weight;
       half.size[1] /= 2, half.data = address(half, half.offset(0, number * half.size[1]));
@@ -42,18 +41,19 @@ struct Source {
     return c < channel.channels() ? read(channel, channel.offset(image, c)) : 0.f;
   }
 
+  // A function from a pixel's number to its spatial gate.
   template <class Math>
-  PYFUSE_DEVICE const char* spatial_gates(Index image) const {
-    return static_cast<const char*>(spatial.data) + image * spatial.stride[0] * Math::kBytes;
+  PYFUSE_DEVICE auto spatial_gates(Index image) const {
+    const Channels<char> bytes(spatial, image, 0, Math::kBytes);
+    return [=](int pixel) { return load_element<Math>(&bytes[pixel]); };
   }
 
   // The spatial gates of the pixels whose sums this lane holds.
   template <class Math, int M>
   PYFUSE_DEVICE void load_spatial_gates(const TilePlace& place, int top, float (&gates)[M][2]) const {
-    const char* first = spatial_gates<Math>(place.image);
+    const auto gate_at = spatial_gates<Math>(place.image);
     for_each_owned_pixel<M>(place, top, [&](int m, int half, int y, int x) {
-      gates[m][half] = load_element<Math>(
-          first + Index{min(y, place.height - 1) * place.width + min(x, place.width - 1)} * Math::kBytes);
+      gates[m][half] = gate_at(min(y, place.height - 1) * place.width + min(x, place.width - 1));
     });
   }
 };
@@ -118,11 +118,9 @@ __global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ Forwar
       for (int s = 0; s < 2; ++s) {
         Sums by_position[M][G] = {};
         multiply_by_both<Math>(job.sources[s], job.sources[s].tile, top, sums, by_position);
-        PYFUSE_UNROLL
-        for (int k = 0; k < M * G * 2 * kOwned; ++k) {
-          const int m = k / (G * 2 * kOwned), n = k / (2 * kOwned) % G, half = k / kOwned % 2, i = k % kOwned;
+        for_each_value<M, G>([&](int m, int n, int half, int i) {
           sums[m][n].value[half][i] += gates[s][m][half] * by_position[m][n].value[half][i];
-        }
+        });
       }
       store_rows<Owned<Math>, M, G>(job.y, place, top, 0,
                                     [&](int m, int n, int half) { return to_packet<Math>(sums[m][n].value[half]); });
@@ -147,10 +145,8 @@ PYFUSE_DEVICE void fill_gated(const Tile& tile, int group, const TilePlace& plac
                               const Source& source) {
   const auto reader = [&](int c) {
     const Channels<Slot> slots(grad, place.image, c, Math::kBytes);
-    const char* gates = source.spatial_gates<Math>(place.image);
-    return [=](int pixel) {
-      return SlotAnd<float>{slots[pixel], load_element<Math>(gates + Index{pixel} * Math::kBytes)};
-    };
+    const auto gate_at = source.spatial_gates<Math>(place.image);
+    return [=](int pixel) { return SlotAnd<float>{slots[pixel], gate_at(pixel)}; };
   };
   fill<Math, Padding::kZeros, kBackwardPixels>(tile, group, place, grad, group * kGroup, reader,
                                                [](const SlotAnd<float>& both) {
@@ -215,7 +211,7 @@ __global__ void __launch_bounds__(kThreads) merge_gradient(const __grid_constant
         write(wanted, image * wanted.stride[0] + (y * place.width + x), total);
     });
     const Index part = job.tiling.block();
-    weight_sums.write_part(job.weight_parts + part * weight_part_floats(2, G), job.both_tiles,
+    weight_sums.write_part(job.weight_parts, part, job.both_tiles,
                            [&](int tap, int c) { return tap ? 0.5f : job.channel_gates[c] / 2; });
     const int channels = source.channel.channels();
     float totals[G];
@@ -228,14 +224,15 @@ __global__ void __launch_bounds__(kThreads) merge_gradient(const __grid_constant
 // A source's part has a tap for each convolution. Both biases have the same gradient, which the first source gives.
 struct MergeSink {
   Conv grads[2];
-  int groups, channels;
+  PartShape shape;
+  int channels;
 
   PYFUSE_DEVICE void operator()(Index source, int element, float total) const {
-    const auto [tap, out, in] = WeightPlace::of(element, groups);
+    const auto [tap, out, in] = shape.place_of(element);
     if (out >= channels || in >= channels) return;
     if (tap < 2 && grads[tap].weight) write(grads[tap].weight, (2 * out + source) * channels + in, total);
-    for (const Conv& grad : grads) {
-      if (tap == 2 && source == 0 && in == 0 && grad.bias) write(grad.bias, out, total);
+    for (int conv = 0; conv < 2; ++conv) {
+      if (tap == 2 && source == 0 && grads[conv].bias) write(grads[conv].bias, out, total);
     }
   }
 };
@@ -264,7 +261,7 @@ void forward(const Merge::In& in, const Merge::Out& out, const Context& context)
       job.bias = layout.channel_values(G);
       return layout.bytes;
     };
-    job.tiling = Tiling::plan(merge<Math, G>, Extent::of(out.y), 0, kForwardRows<G>, lay_out, context);
+    job.tiling = Tiling::plan(merge<Math, G>, Extent::of(out.y), 0, {kForwardRows<G>}, lay_out, context);
     launch(merge<Math, G>, job.tiling.blocks(), job.tiling.shared_bytes, context, job);
     dense.finish();
   });
@@ -292,15 +289,17 @@ void backward(const Merge::In& in, const Merge::Out&, const Merge::Out& grad_out
       job.channel_gates = layout.channel_values(G);
       return layout.bytes;
     };
-    job.tiling = Tiling::plan(merge_gradient<Math, G>, Extent::of(grad), 0, kBackwardRows, lay_out, context, 2);
+    job.tiling = Tiling::plan(merge_gradient<Math, G>, Extent::of(grad), 0, {kBackwardRows}, lay_out, context, 2);
     job.both_tiles = {2, Stencil::kCentre, {}};
     job.both_tiles.offsets[Stencil::kCentre + 1] = job.gated_grad_tile.start - job.grad_tile.start;
     const Index blocks = job.tiling.blocks_per_slice();
-    const int channels = grad.channels(), floats = weight_part_floats(2, G);
+    const PartShape shape = PartShape::of<Math, G>(2);
+    const int channels = grad.channels(), floats = shape.floats();
     job.weight_parts = context.workspace(2 * blocks * floats);
     job.channel_parts = context.workspace(2 * blocks * kWarps * channels);
     launch(merge_gradient<Math, G>, job.tiling.blocks(), job.tiling.shared_bytes, context, job);
-    add_parts(job.weight_parts, 2, blocks, floats, MergeSink{{grad_in.conv[0], grad_in.conv[1]}, G, channels}, context);
+    add_parts(job.weight_parts, 2, blocks, floats, MergeSink{{grad_in.conv[0], grad_in.conv[1]}, shape, channels},
+              context);
     add_parts(job.channel_parts, 2 * grad.batch(), job.tiling.blocks_per_image * kWarps, channels,
               ChannelSink{{grad_in.source[0].channel, grad_in.source[1].channel}, grad.batch()}, context);
     dense.finish();

@@ -26,6 +26,19 @@ struct PaddedGradient {
     return 2 * margin * (pitch + y) + (x < 0 ? x : x - width) + margin;
   }
 
+  // Writes a tile's transposed convolution to the channels from `first_channel` on, or adds it to what is there.
+  template <class Math, int G>
+  PYFUSE_DEVICE void write_convolution(const Tile& tile, const Stencil& stencil, const Squares<Math, G>& weights,
+                                       int groups, const Tiling& tiling, const TilePlace& place, int first_channel,
+                                       bool add) const {
+    PYFUSE_KEEP_LOOP
+    for (int top = warp_number() * kBackwardRows; map && tiling.has_row(top); top += kWarps * kBackwardRows) {
+      Sums sums[kBackwardRows][G] = {};
+      convolve_rows(sums, tile, top, stencil, weights, groups);
+      write<Math>(sums, place, top, first_channel, add);
+    }
+  }
+
   // Writes a warp's sums for M rows of a tile, from row `first` on, or adds them to what is there.
   template <class Math, int M, int G>
   PYFUSE_DEVICE void write(Sums (&sums)[M][G], const TilePlace& place, int first, int first_channel, bool add) const {

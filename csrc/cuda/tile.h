@@ -103,7 +103,7 @@ struct Channels {
     size_t
         address;  // left to itself, the compiler widens `pitch` once, and then multiplies 64 by 64 bits for each pixel
     asm volatile("mad.wide.s32 %0, %1, %2, %3;" : "=l"(address) : "r"(pixel), "r"(pitch), "l"(first));
-    return *static_cast<T*>(__cvta_global_to_generic(address));
+    return *static_cast<T*>(__builtin_assume_aligned(__cvta_global_to_generic(address), alignof(T)));
   }
 };
 

@@ -10,17 +10,35 @@ namespace pyfuse::cuda {
 
 constexpr int kWeightSumsBytes = kWarps * kGroup * kGroup * sizeof(float);  // the shared memory that `write_part` needs
 
-// One block's part is [tap][out][in]. After the last tap comes the bias, as input channel 0 of one more.
-PYFUSE_SHARED constexpr int weight_part_floats(int taps, int groups) {
-  return (taps + 1) * groups * groups * kGroup * kGroup;
+// ldmatrix cannot transpose 32-bit values, so lanes load those themselves, in an order that avoids bank conflicts.
+// These give the channel in row g + 8 half of a product, and in its column 8 j + n.
+PYFUSE_DEVICE int row_channel(int bytes, int g, int half) {
+  return bytes == 2 ? g + 8 * half : (g & 2) * 4 + (g & 4) + g % 2 * 2 + half;
 }
+PYFUSE_DEVICE int column_channel(int bytes, int j, int n) { return bytes == 2 ? 8 * j + n : n / 4 * 8 + 4 * j + n % 4; }
 
-struct WeightPlace {
-  int tap, out, in;
+// One block's part of the sums: [tap][out group][in group][j][lane][4], as the lanes hold them, and then the bias.
+struct PartShape {
+  int bytes, groups, taps;
 
-  static PYFUSE_DEVICE WeightPlace of(int element, int groups) {
-    const int shift = groups == 1 ? 4 : 5, last = (1 << shift) - 1;
-    return {element >> 2 * shift, element >> shift & last, element & last};
+  struct Place {
+    int tap, out, in;  // the bias comes as input channel 0 of one more tap
+  };
+
+  template <class Math, int G>
+  PYFUSE_SHARED static constexpr PartShape of(int taps) {
+    return {Math::kBytes, G, taps};
+  }
+
+  PYFUSE_SHARED constexpr int tap_floats() const { return groups * groups * kGroup * kGroup; }
+  PYFUSE_SHARED constexpr int floats() const { return taps * tap_floats() + groups * kGroup; }
+
+  PYFUSE_DEVICE Place place_of(unsigned element) const {
+    if (const int bias = int(element) - taps * tap_floats(); bias >= 0) return {taps, bias, 0};
+    const unsigned square = element / (kGroup * kGroup), lane = element / 4 % kWarpSize, wide = groups - 1;
+    return {
+        int(square >> 2 * wide), int(square >> 1 & wide) * kGroup + row_channel(bytes, lane / 4, element / 2 % 2),
+        int(square & wide) * kGroup + column_channel(bytes, element / (4 * kWarpSize) % 2, lane % 4 * 2 + element % 2)};
   }
 };
 
@@ -45,45 +63,53 @@ class WeightSums {
         if (!has_tap(stencil, i)) continue;
         const Fragment<Math> a = left_operand(left, stencil.offsets[kFirst + i]);
         multiply(sums_[i], a, b);
-        if (kFirst + i == Stencil::kCentre) multiply<8>(sums_[MostTaps], a, ones());
+        if (kFirst + i == Stencil::kCentre) multiply<8>(bias_, a, ones());
       }
       left += kTurns * grad.width * kSlotBytes, right += kTurns * input.width * kSlotBytes;
     }
   }
 
-  // Adds up the warps' sums at the start of shared memory, once every thread has finished with it.
+  // Adds up the warps' sums at the start of shared memory, once every thread has finished with it, into part `number`.
   // Each tap's total is multiplied by `scale(tap, input channel)`.
   template <class Scale>
-  PYFUSE_DEVICE void write_part(float* part, const Stencil& stencil, Scale scale) const {
-    constexpr int kSide = G * kGroup, kFloats = kSide * kSide;
-    float* by_turn = reinterpret_cast<float*>(shared_memory());
-    const int g = lane_number() / 4, t = lane_number() % 4;
-    float* own = by_turn + turn() * kFloats + out_group() * kGroup * kSide + in_group() * kGroup;
-    PYFUSE_UNROLL
-    for (int i = 0; i <= MostTaps; ++i) {
-      if (i < MostTaps && !has_tap(stencil, i)) continue;
+  PYFUSE_DEVICE void write_part(float* parts, Index number, const Stencil& stencil, Scale scale) const {
+    constexpr PartShape kOneTap = PartShape::of<Math, G>(1);
+    float *part = parts + number * PartShape::of<Math, G>(stencil.taps).floats(),
+          *by_turn = reinterpret_cast<float*>(shared_memory());
+    const auto total_of = [&](int element, int floats) {
+      float total = by_turn[element];
       PYFUSE_UNROLL
-      for (int k = 0; k < 4; ++k) {
-        const float* pair = sums_[i].value[k / 2] + k % 2 * 2;
-        *reinterpret_cast<float2*>(own + row_channel(g, k / 2) * kSide + column_channel(k % 2, 2 * t)) = {pair[0],
-                                                                                                          pair[1]};
-      }
+      for (int other = 1; other < kTurns; ++other) total += by_turn[other * floats + element];
+      return total;
+    };
+    PYFUSE_UNROLL
+    for (int i = 0; i < MostTaps; ++i) {
+      if (!has_tap(stencil, i)) continue;
+      const auto& [upper, lower] = sums_[i].value;
+      float4* own = reinterpret_cast<float4*>(by_turn) + 2 * warp_number() * kWarpSize + lane_number();
+      own[0] = {upper[0], upper[1], lower[0], lower[1]}, own[kWarpSize] = {upper[2], upper[3], lower[2], lower[3]};
       __syncthreads();
       PYFUSE_UNROLL
       for (int k = 0; k < G * G; ++k) {
         const int element = k * kThreads + thread_number();
-        float total = by_turn[element];
-        PYFUSE_UNROLL
-        for (int other = 1; other < kTurns; ++other) total += by_turn[other * kFloats + element];
-        part[element] = total * scale(i, element % kSide);
+        part[element] = total_of(element, kOneTap.tap_floats()) * scale(i, kOneTap.place_of(element).in);
       }
-      part += kFloats;
+      part += kOneTap.tap_floats();
       __syncthreads();
     }
+    PYFUSE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int out = out_group() * kGroup + row_channel(Math::kBytes, Sums::row(), half);
+      if (in_group() == 0 && lane_number() % 4 == 0) by_turn[turn() * G * kGroup + out] = bias_.value[half][0];
+    }
+    __syncthreads();
+    if (thread_number() < G * kGroup)
+      part[thread_number()] = total_of(thread_number(), G * kGroup) * scale(MostTaps, 0);
+    __syncthreads();
   }
 
-  PYFUSE_DEVICE void write_part(float* part, const Stencil& stencil) const {
-    write_part(part, stencil, [](int, int) { return 1.f; });
+  PYFUSE_DEVICE void write_part(float* parts, Index number, const Stencil& stencil) const {
+    write_part(parts, number, stencil, [](int, int) { return 1.f; });
   }
 
  private:
@@ -98,21 +124,15 @@ class WeightSums {
     return MostTaps < Stencil::kMostTaps || unsigned(kFirst + i - stencil.first) < unsigned(stencil.taps);
   }
 
-  // ldmatrix cannot transpose 32-bit values, so lanes load those themselves, in an order that avoids bank conflicts.
-  static PYFUSE_DEVICE int row_channel(int g, int half) {
-    return kHalf ? g + 8 * half : (g & 2) * 4 + (g & 4) + g % 2 * 2 + half;
-  }
-  static PYFUSE_DEVICE int column_channel(int j, int n) { return kHalf ? 8 * j + n : n / 4 * 8 + 4 * j + n % 4; }
-
   static PYFUSE_DEVICE const char* left_start(const Tile& tile, int pixel) {
     const int lane = lane_number(), first = out_group() * kGroup;
     return kHalf ? tile.at<Math>(pixel + lane / 16 * 8 + lane % 8, first + lane / 8 % 2 * 8)
-                 : tile.at<Math>(pixel + lane % 4, first + row_channel(lane / 4, 0));
+                 : tile.at<Math>(pixel + lane % 4, first + row_channel(Math::kBytes, lane / 4, 0));
   }
   static PYFUSE_DEVICE const char* right_start(const Tile& tile, int pixel) {
     const int lane = lane_number(), first = in_group() * kGroup;
     return kHalf ? tile.at<Math>(pixel + lane % 16, first + lane / 16 * 8)
-                 : tile.at<Math>(pixel + lane % 4, first + column_channel(0, lane / 4));
+                 : tile.at<Math>(pixel + lane % 4, first + column_channel(Math::kBytes, 0, lane / 4));
   }
 
   static PYFUSE_DEVICE Fragment<Math> left_operand(const char* own, int offset) {
@@ -151,31 +171,31 @@ class WeightSums {
     return b;
   }
 
-  Sums sums_[MostTaps + 1] = {};
+  Sums sums_[MostTaps] = {}, bias_ = {};
 };
 
 // Writes the totals of blocks' parts into whichever gradients are wanted, of convolutions with equally many taps.
 template <int Count>
 struct WeightSink {
   Conv grads[Count];
-  int groups, taps;
+  PartShape shape;
   int first_out = 0, slices = 1;  // a wide convolution has a part for each slice of its input channels
 
   PYFUSE_DEVICE void operator()(Index part, int element, float total) const {
     const Conv& grad = grads[Count > 1 ? part : 0];
-    const WeightPlace place = WeightPlace::of(element, groups);
+    const PartShape::Place place = shape.place_of(element);
     const int tap = place.tap, out = first_out + place.out,
-              in = (Count > 1 ? 0 : int(part) * groups * kGroup) + place.in;
-    if (tap == taps) {
+              in = (Count > 1 ? 0 : int(part) * shape.groups * kGroup) + place.in;
+    if (tap == shape.taps) {
       if (grad.bias && in == 0 && out < grad.bias.batch()) write(grad.bias, out, total);
     } else if (grad.weight && out < grad.weight.batch() && in < grad.weight.channels()) {
       write(grad.weight, grad.weight.offset(out, in) + tap, total);  // gradients of weights are contiguous
     }
   }
 
-  // `parts` is [convolution or slice][block][weight_part_floats].
+  // `parts` is [convolution or slice][block][element].
   void add_up(const float* parts, Index blocks, const Context& context) const {
-    add_parts(parts, Count * slices, blocks, weight_part_floats(taps, groups), *this, context);
+    add_parts(parts, Count * slices, blocks, shape.floats(), *this, context);
   }
 };
 
