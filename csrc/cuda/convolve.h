@@ -93,8 +93,9 @@ struct Extent {
 // How a kernel covers a map. A block stays resident and walks tiles of one image, so it stages its weights only once.
 struct Tiling {
   Extent extent;
-  int margin;    // how far the tiles go past it on each side
-  int slices;    // how many blocks take each tile, for a slice of its channels each
+  int margin;  // how far the tiles go past it on each side
+  int slices;  // how many blocks take each tile, for a slice of its channels each
+  int bottom = extent.height + margin, right = extent.width + margin;
   int rows = 0;  // of a tile
   int columns = 0, blocks_per_image = 0, shared_bytes = 0;
   int step_down = 0, step_across = 0;  // from one of a block's tiles to its next, in pixels
@@ -149,10 +150,10 @@ struct Tiling {
     const unsigned first = blockIdx.y / unsigned(slices);
     int top = first / unsigned(columns) * rows - margin, left = first % unsigned(columns) * kTileWidth - margin;
     PYFUSE_KEEP_LOOP
-    while (top < extent.height + margin) {
+    while (top < bottom) {
       body(TilePlace{image(), top, left, extent.height, extent.width});
       top += step_down, left += step_across;
-      if (left >= extent.width + margin) top += rows, left -= columns * kTileWidth;
+      if (left >= right) top += rows, left -= columns * kTileWidth;
       __syncthreads();
     }
   }
@@ -176,7 +177,7 @@ PYFUSE_DEVICE void store_rows(const Map& map, const TilePlace& place, int first,
     for_each_owned_pixel<M>(place, first, [&](int m, int half, int y, int x) {
       T* own = &to[y * place.width + x];
       const T packet = value(m, n, half);
-      if ((y < place.height) & (x < width)) own[n * kGroup / kOwned] = packet;
+      if ((y < place.height) & (x < width)) store_global(own[n * kGroup / kOwned], packet);
     });
   }
 }

@@ -85,19 +85,22 @@ struct Pyramid {
   // Each row of the input is loaded once for the three rows of results that a column of taps takes it to.
   PYFUSE_DEVICE void start_with_square() {
     start_from_bias(total, 0);
-    PYFUSE_UNROLL
-    for (int step = 0; step < 3 * G; ++step) {
-      const int x = step % 3, group = step / 3;
-      Fragment<Math> column[3][G];
+    PYFUSE_KEEP_LOOP
+    for (int group = 0; group < G; ++group) {
       PYFUSE_UNROLL
-      for (int k = 0; k < 3 * G; ++k)
-        column[k / G][k % G] = weights_of<Math, G>(0).operand(k / G * 3 + x, group, k % G);
-      PYFUSE_UNROLL
-      for (int y = -1; y <= R; ++y) {
-        const Fragment<Math> a = input(y, x - 1, group);
+      for (int x = 0; x < 3; ++x) {
+        Fragment<Math> column[3][G];
         PYFUSE_UNROLL
-        for (int k = 0; k < 3 * G; ++k) {
-          if (const int row = y + 1 - k / G; row >= 0 && row < R) multiply(total[row][k % G], a, column[k / G][k % G]);
+        for (int k = 0; k < 3 * G; ++k)
+          column[k / G][k % G] = weights_of<Math, G>(0).operand(k / G * 3 + x, group, k % G);
+        PYFUSE_UNROLL
+        for (int y = -1; y <= R; ++y) {
+          const Fragment<Math> a = input(y, x - 1, group);
+          PYFUSE_UNROLL
+          for (int k = 0; k < 3 * G; ++k) {
+            if (const int row = y + 1 - k / G; row >= 0 && row < R)
+              multiply(total[row][k % G], a, column[k / G][k % G]);
+          }
         }
       }
     }

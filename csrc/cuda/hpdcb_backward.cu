@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kThreads) branch_gradient(const __grid_constan
       __syncthreads();
       convolve_into_middle<Math, G>(
           job, job.x_tile, job.row_over_x, job.row, [&](int n) { return job.bias.as_sums(n); },
-          [](Owned<Math>& middle, const float (&sums)[kOwned]) { middle = rectified<Math>(sums); });
+          [](Owned<Math>& middle, const float (&sums)[kOwned]) { store_shared(middle, rectified<Math>(sums)); });
       __syncthreads();
       if (job.parts[0]) column_sums.add(job.grad_tile, d, job.column_over_grad, job.middle, d, rows);
       __syncthreads();  // the middle makes way for its gradient
@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(kThreads) branch_gradient(const __grid_constan
             from_packet<Math>(Owned<Math>(middle), values);
             PYFUSE_UNROLL
             for (int i = 0; i < kOwned; ++i) values[i] = values[i] <= 0.f ? 0.f : sums[i];
-            middle = as_operands<Math>(values);
+            store_shared(middle, as_operands<Math>(values));
           });
       __syncthreads();
       if (job.parts[0]) row_sums.add(job.middle, 0, job.row_over_middle, job.x_tile, 2 * d, rows);

@@ -10,8 +10,8 @@ namespace pyfuse::cuda {
 namespace {
 
 constexpr int kBackwardPixels = tile_pixels(kWarps * kBackwardRows);
-template <int G>
-constexpr int kForwardRows = 4 / G;  // of a tile, for each warp
+template <class Math, int G>
+constexpr int kForwardRows = Math::kBytes == 2 && G == 1 ? 4 : 2;  // of a tile, for each warp
 
 // One modality's map, its gates, and its half of each convolution: the one by channel, and the one by position.
 struct Source {
@@ -88,7 +88,7 @@ struct ForwardJob {
 template <class Math, int G>
 __global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ ForwardJob job) {
   if constexpr (kCompiled<Math>) {
-    constexpr int M = kForwardRows<G>;
+    constexpr int M = kForwardRows<Math, G>;
     if (const int c = thread_number(); c < G * kGroup)
       job.bias.set(c, (read_or_zero(job.biases[0], c) + read_or_zero(job.biases[1], c)) / 2);
     unsigned turn = 0;
@@ -261,7 +261,7 @@ void forward(const Merge::In& in, const Merge::Out& out, const Context& context)
       job.bias = layout.channel_values(G);
       return layout.bytes;
     };
-    job.tiling = Tiling::plan(merge<Math, G>, Extent::of(out.y), 0, {kForwardRows<G>}, lay_out, context);
+    job.tiling = Tiling::plan(merge<Math, G>, Extent::of(out.y), 0, {kForwardRows<Math, G>}, lay_out, context);
     launch(merge<Math, G>, job.tiling.blocks(), job.tiling.shared_bytes, context, job);
     dense.finish();
   });

@@ -22,8 +22,9 @@ struct PaddedGradient {
 
   PYFUSE_SHARED int ring_pixel(int y, int x) const {
     const int height = extent.height, width = extent.width, pitch = width + 2 * margin;
-    if (y < 0 || y >= height) return (y < 0 ? y + margin : y - height + margin) * pitch + x + margin;
-    return 2 * margin * (pitch + y) + (x < 0 ? x : x - width) + margin;
+    const int above_or_below = ((y < 0 ? y : y - height) + margin) * pitch,
+              beside = 2 * margin * (pitch + y) - (x < 0 ? 0 : width);
+    return (unsigned(y) < unsigned(height) ? beside : above_or_below) + x + margin;
   }
 
   // Writes a tile's transposed convolution to the channels from `first_channel` on, or adds it to what is there.
@@ -45,16 +46,20 @@ struct PaddedGradient {
     const int c = first_channel + Sums::first_channel();
     const Channels<Owned<Math>> inner(map, place.image, c, Math::kBytes), outer(ring, place.image, c, Math::kBytes);
     Owned<Math>*places[M][2], earlier[M][2][G] = {};
+    bool kept[M][2];
     for_each_owned_pixel<M>(place, first, [&](int m, int half, int y, int x) {
-      places[m][half] = &inner[y * place.width + x];
-      if (!place.holds(y, x))
-        places[m][half] = y < place.height + margin && x < place.width + margin ? &outer[ring_pixel(y, x)] : nullptr;
+      const bool inside = place.holds(y, x);
+      const int in_ring = pinned(ring_pixel(y, x));
+      Channels<Owned<Math>> to = inner;
+      to.first = inside ? inner.first : outer.first;
+      places[m][half] = &to[inside ? y * place.width + x : in_ring];
+      kept[m][half] = (y < place.height + margin) & (x < place.width + margin);
     });
     const auto for_each_packet = [&](auto body) {
       PYFUSE_UNROLL
       for (int k = 0; k < 2 * M * G; ++k) {
         const int m = k / G / 2, half = k / G % 2, n = k % G;
-        if (places[m][half] && c + n * kGroup < map.channels)
+        if (kept[m][half] & (c + n * kGroup < map.channels))
           body(places[m][half][n * kGroup / kOwned], earlier[m][half][n], sums[m][n].value[half]);
       }
     };
@@ -64,7 +69,7 @@ struct PaddedGradient {
       from_packet<Math>(loaded, totals);
       PYFUSE_UNROLL
       for (int i = 0; i < kOwned; ++i) totals[i] += values[i];
-      stored = to_packet<Math>(totals);
+      store_global(stored, to_packet<Math>(totals));
     });
   }
 };

@@ -89,6 +89,27 @@ PYFUSE_DEVICE size_t pinned(size_t value) {
   asm volatile("" : "+l"(value));
   return value;
 }
+template <class T>
+PYFUSE_DEVICE T* pinned_in_shared(T* pointer) {
+  return static_cast<T*>(__cvta_shared_to_generic(unsigned(pinned(int(__cvta_generic_to_shared(pointer))))));
+}
+
+// These store a word or a packet in one instruction. A plain assignment is often split into a store for each word.
+#define PYFUSE_STORE(space)                                                                                        \
+  PYFUSE_DEVICE void store_##space(uint32_t& to, uint32_t value) { to = value; }                                   \
+  PYFUSE_DEVICE void store_##space(Packet<2>& to, const Packet<2>& value) {                                        \
+    asm volatile("st." #space ".v2.b32 [%0], {%1, %2};" ::"l"(__cvta_generic_to_##space(&to)), "r"(value.word[0]), \
+                 "r"(value.word[1])                                                                                \
+                 : "memory");                                                                                      \
+  }                                                                                                                \
+  PYFUSE_DEVICE void store_##space(Packet<4>& to, const Packet<4>& value) {                                        \
+    asm volatile("st." #space ".v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_##space(&to)),             \
+                 "r"(value.word[0]), "r"(value.word[1]), "r"(value.word[2]), "r"(value.word[3])                    \
+                 : "memory");                                                                                      \
+  }
+PYFUSE_STORE(global)
+PYFUSE_STORE(shared)
+#undef PYFUSE_STORE
 
 // Some channels of each pixel in one image of a map, as a T.
 template <class T>
@@ -103,7 +124,7 @@ struct Channels {
     size_t
         address;  // left to itself, the compiler widens `pitch` once, and then multiplies 64 by 64 bits for each pixel
     asm volatile("mad.wide.s32 %0, %1, %2, %3;" : "=l"(address) : "r"(pixel), "r"(pitch), "l"(first));
-    return *static_cast<T*>(__builtin_assume_aligned(__cvta_global_to_generic(address), alignof(T)));
+    return *static_cast<T*>(__cvta_global_to_generic(address));
   }
 };
 
@@ -136,12 +157,11 @@ PYFUSE_DEVICE void fill(const Tile& tile, int group, const TilePlace& place, con
       const int number = pinned(y * place.width + x);
       if (present & (pixel < tile.pixels) & (Pad == Padding::kReplicate || place.holds(y, x))) loaded[i] = load(number);
     }
-    const int to =
-        pinned(int(__cvta_generic_to_shared(tile.at<Math>(start, within) + group * kSlots<Math> * tile.plane)));
+    Slot* to =
+        pinned_in_shared(reinterpret_cast<Slot*>(tile.at<Math>(start, within) + group * kSlots<Math> * tile.plane));
     PYFUSE_UNROLL
     for (int i = 0; i < kAtOnce; ++i) {
-      if (start + i * kStride < tile.pixels)
-        static_cast<Slot*>(__cvta_shared_to_generic(unsigned(to)))[i * kStride] = finish(loaded[i]);
+      if (start + i * kStride < tile.pixels) store_shared(to[i * kStride], finish(loaded[i]));
     }
   }
 }

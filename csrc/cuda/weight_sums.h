@@ -51,16 +51,16 @@ class WeightSums {
   }
 
   // Over `rows` rows, which start at these pixels of the two tiles. `stencil` shifts the gradient.
+  // Taps that it lacks are summed all the same, and dropped later, since only untuned widths have any.
   PYFUSE_DEVICE void add(const Tile& grad, int grad_start, const Stencil& stencil, const Tile& input, int input_start,
                          int rows) {
     const char *left = left_start(grad, grad_start + turn() * grad.width),
                *right = right_start(input, input_start + turn() * input.width);
     PYFUSE_KEEP_LOOP
-    for (int y = turn(); y < rows; y += kTurns) {
+    for (int y = turn(); __all_sync(kAllLanes, y < rows); y += kTurns) {
       const Fragment<Math> b = right_operand(right, input.plane);
       PYFUSE_UNROLL
       for (int i = 0; i < MostTaps; ++i) {
-        if (!has_tap(stencil, i)) continue;
         const Fragment<Math> a = left_operand(left, stencil.offsets[kFirst + i]);
         multiply(sums_[i], a, b);
         if (kFirst + i == Stencil::kCentre) multiply<8>(bias_, a, ones());
@@ -76,23 +76,24 @@ class WeightSums {
     constexpr PartShape kOneTap = PartShape::of<Math, G>(1);
     float *part = parts + number * PartShape::of<Math, G>(stencil.taps).floats(),
           *by_turn = reinterpret_cast<float*>(shared_memory());
-    const auto total_of = [&](int element, int floats) {
-      float total = by_turn[element];
+    const float* column = pinned_in_shared(by_turn + thread_number());
+    float4* own = pinned_in_shared(reinterpret_cast<float4*>(by_turn) + 2 * warp_number() * kWarpSize + lane_number());
+    const auto total_of = [&](int first, int floats) {
+      float total = column[first];
       PYFUSE_UNROLL
-      for (int other = 1; other < kTurns; ++other) total += by_turn[other * floats + element];
+      for (int other = 1; other < kTurns; ++other) total += column[other * floats + first];
       return total;
     };
     PYFUSE_UNROLL
     for (int i = 0; i < MostTaps; ++i) {
       if (!has_tap(stencil, i)) continue;
       const auto& [upper, lower] = sums_[i].value;
-      float4* own = reinterpret_cast<float4*>(by_turn) + 2 * warp_number() * kWarpSize + lane_number();
       own[0] = {upper[0], upper[1], lower[0], lower[1]}, own[kWarpSize] = {upper[2], upper[3], lower[2], lower[3]};
       __syncthreads();
       PYFUSE_UNROLL
       for (int k = 0; k < G * G; ++k) {
         const int element = k * kThreads + thread_number();
-        part[element] = total_of(element, kOneTap.tap_floats()) * scale(i, kOneTap.place_of(element).in);
+        part[element] = total_of(k * kThreads, kOneTap.tap_floats()) * scale(i, kOneTap.place_of(element).in);
       }
       part += kOneTap.tap_floats();
       __syncthreads();
@@ -103,8 +104,7 @@ class WeightSums {
       if (in_group() == 0 && lane_number() % 4 == 0) by_turn[turn() * G * kGroup + out] = bias_.value[half][0];
     }
     __syncthreads();
-    if (thread_number() < G * kGroup)
-      part[thread_number()] = total_of(thread_number(), G * kGroup) * scale(MostTaps, 0);
+    if (thread_number() < G * kGroup) part[thread_number()] = total_of(0, G * kGroup) * scale(MostTaps, 0);
     __syncthreads();
   }
 
