@@ -20,7 +20,7 @@ from benchmarks.report import print_head, print_row
 from pyfuse.inference.demo import night_scene
 
 PAIRS = 20
-SIZES = (80, 60), (501, 333), (640, 480), (1280, 1024), (3840, 2160)
+SIZES = (501, 333), (640, 480), (1280, 1024), (3840, 2160)
 COMMANDS = [
     "--help",
     "fuse ir/0.png vi/0.png -o one.png",

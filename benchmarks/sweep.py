@@ -44,8 +44,10 @@ class Setting(NamedTuple):
         return 4 * self.batch * self.height * self.columns * self.width * MAPS_ALIVE.get((suite, name), 12) <= 4 << 30
 
 
-# Each factor varies; their whole product would take a day.
+# Every value of each factor comes up; their whole product would take a day.
 SETTINGS = [
+    Setting(16, 60, 80, 24, threads=1),
+    Setting(16, 60, 80, 64),
     Setting(1, 501, 333, 8, threads=1),
     Setting(1, 501, 333, 32),
     Setting(1, 501, 333, 24, avx2=True),

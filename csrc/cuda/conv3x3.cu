@@ -1,9 +1,9 @@
 // A convolution of up to 3x3 taps, for any channel count, with the skip, a batch norm and the activation fused.
 // Backward is one kernel for both gradients. Past 32 channels both run in 32x32 slices of the weights.
-// Tile   16 pixels wide; up to 32 tall forward, and 16 backward.
+// Tile   16 pixels wide; up to 32 tall forward, and 16 backward, or up to 32 on a small map.
 // Bytes  per pixel and channel: forward 2 values, backward 4, and in each 1 more for a skip.
 // Flops  18 C^2 per pixel forward: 72 per byte at 16 channels in bfloat16. Backward twice that.
-// Limit  forward memory bandwidth; backward shared-memory bandwidth, since each tap reads the gradient's tile twice.
+// Limit  forward memory bandwidth; backward that, instruction issue and shared-memory bandwidth about alike.
 #include "cuda/conv3x3.h"
 
 #include "cuda/weight_sums.h"

@@ -1,10 +1,10 @@
 // HPDCB's forward pass, up to 32 channels, in one launch. All 27 taps' weights and the input tile are in shared memory.
 // A warp takes a few rows. It feeds each row of a 1x3's result to the 3x1 straight from its registers, so nothing is
 // written back, and no warp waits for another. The price is that it computes the 1x3s of its halo rows too.
-// Tile   16 pixels wide and up to 32 tall, with a halo of 3.
+// Tile   16 pixels wide and 8 to 32 tall, 24 in half precision, with a halo of 3.
 // Bytes  per pixel and channel: 2 values, and 1 byte of ReLU bits in training.
-// Flops  54 C^2 per pixel, and a third more for the halo rows: 290 per byte at 16 channels in bfloat16.
-// Limit  shared-memory bandwidth at 16 channels, and the tensor cores at 32.
+// Flops  54 C^2 per pixel, and half as much again for the halo rows: 310 per byte at 16 channels in bfloat16.
+// Limit  shared-memory bandwidth by the counts: 11 wavefronts to 21 instructions a pixel at 16 channels.
 #include "cuda/hpdcb.h"
 
 #include "cuda/pool.h"

@@ -1,9 +1,9 @@
 // HPDCB's backward pass: the plain convolution's kernel for the 3x3, and then one launch for each dilated branch, which
 // recomputes its 1x3 result, gives both its weight gradients, and adds to the input's gradient.
-// Tile   16 pixels wide and up to 16 tall. The halos are of one dilation, and of two across for the input.
+// Tile   16 pixels wide and 16 tall, or up to 32 on a small map. Halos are one dilation; the input's is two, across.
 // Bytes  per pixel and channel, all four launches together: 15 values and 4 bytes of ReLU bits.
 // Flops  about 145 C^2 per pixel, halos included.
-// Limit  shared-memory bandwidth: each tap reads its gradient's tile once for the input and once for the weights.
+// Limit  instruction issue and shared-memory bandwidth alike: per pixel and branch, 36 instructions, 9 wavefronts.
 #include "cuda/hpdcb.h"
 #include "cuda/weight_sums.h"
 

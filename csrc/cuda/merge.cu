@@ -3,7 +3,7 @@
 // Tile   16 pixels wide and up to 32 tall forward, 16 backward.
 // Bytes  per pixel and channel: forward 3 values; backward 6, since the two sources' blocks each read the gradient.
 // Flops  forward 8 C^2 per pixel: 21 per byte at 16 channels in bfloat16. Backward twice that.
-// Limit  memory bandwidth.
+// Limit  memory bandwidth, which backward shares with instruction issue in half precision.
 #include "cuda/weight_sums.h"
 
 namespace pyfuse::cuda {
