@@ -58,7 +58,7 @@ def compare(
     if min(pictures, seed) < 0:
         raise InputError(f"pictures and seed cannot be negative, but are {pictures} and {seed}")
     names = tuple(select(convention, metrics))
-    chosen = on_every_rank(cluster, lambda: choose_device(device))
+    chosen = on_every_rank(cluster, lambda: choose_device(device, share=True))
     parsed = on_every_rank(cluster, lambda: parse_methods(methods, pairing.pairs, device))
     if not parsed:
         raise InputError("name at least one method")

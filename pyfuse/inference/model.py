@@ -18,7 +18,7 @@ from pyfuse.transfer import is_cuda
 ModelSource = str | os.PathLike[str] | nn.Module
 
 FLOAT16_MODELS = ("bcmfifuse", "two-branch-gan")
-"""The shipped weights that stay within a grey level in float16. Others might overflow, which a sigmoid would hide."""
+"""The shipped weights that keep real pairs within a level in float16. Others might overflow unseen."""
 
 
 def resolve_model(model: ModelSource, device: torch.device | str = "auto") -> nn.Module:

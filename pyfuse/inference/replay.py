@@ -1,6 +1,7 @@
 """Replays a forward pass as a CUDA graph. At video sizes, launching its kernels takes longer than running them."""
 
 import os
+import warnings
 from collections.abc import Callable
 from itertools import chain
 from threading import Lock
@@ -75,7 +76,7 @@ class _Graph:
 
 
 def _capture(run: Run, ir: Tensor, vi: Tensor) -> tuple[_Graph | None, Tensor]:
-    """The graph, unless memory is short, and the result. A capture computes nothing, so `run` takes effect once."""
+    """The graph, unless its capture fails, and the result. A capture computes nothing, so `run` takes effect once."""
     kind = ir.device.type
     # Autocast frees the weights in its cache when the caller's block ends, and the graph would go on reading them.
     uncached = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), False)
@@ -96,8 +97,9 @@ def _capture(run: Run, ir: Tensor, vi: Tensor) -> tuple[_Graph | None, Tensor]:
             except torch.OutOfMemoryError:
                 return None, result
             except RuntimeError as error:
-                error.add_note(f"This broke the capture of a CUDA graph. {VARIABLE}=0 makes pyfuse do without them.")
-                raise
+                message = f"pyfuse could not capture a CUDA graph ({error}); {VARIABLE}=0 makes it do without them"
+                warnings.warn(message, stacklevel=2)
+                return None, result
     return _Graph(graph, sources, fused), result
 
 

@@ -97,7 +97,8 @@ class SteadyStatistics:
         parts = seen.mean.reshape(-1, columns), seen.peak.reshape(-1, columns), seen.partition.reshape(-1, 1)
         value = torch.cat([part.expand(-1, columns) for part in parts])
         if block not in self._held:
-            self._held[block] = value.clone()
+            with torch.inference_mode(False):  # later frames write to it, perhaps outside that mode
+                self._held[block] = value.clone()
         held = self._held[block]
         # A hot object can multiply a peak, so an average alone would still jump. Zeros must be able to grow.
         limit = (held.abs().mean(-1, keepdim=True) + 1e-3) * _STATISTICS_STEP

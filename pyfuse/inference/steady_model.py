@@ -29,7 +29,8 @@ class SteadyModel:
     def _run(self, turn: "_Turn", at_cut: bool, ir: Tensor, vi: Tensor) -> Tensor:
         # A graph reads the flag where it lay at the capture. The CPU's frames overlap, so each needs its own.
         if self._restart is None or not (ir.is_cuda and self._restart.is_cuda):
-            restart = self._restart = torch.full((), at_cut, device=ir.device)
+            with torch.inference_mode(False):  # later frames write to it, perhaps outside that mode
+                restart = self._restart = torch.full((), at_cut, device=ir.device)
         else:
             restart = self._restart.fill_(at_cut)
 

@@ -85,7 +85,7 @@ def augmented(batch: Batch, chances: dict[str, float], random: Random) -> Batch:
             # Stacked, since a GPU would wait for a list of indices, and in deterministic mode sort it too.
             before = Batch(*(torch.stack([maps[index] for index in chosen]) for maps in batch))
             parts = zip(batch, before, change(before, random), strict=True)
-            batch = Batch(*(maps if new is old else _replaced(maps, chosen, new) for maps, old, new in parts))
+            batch = Batch(*(_replaced(maps, chosen, new.expand_as(old)) for maps, old, new in parts))
     return batch
 
 

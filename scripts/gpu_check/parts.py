@@ -1,5 +1,6 @@
 """The commands that make up a run, on a GPU and in a rehearsal."""
 
+import re
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,7 +39,8 @@ def build(site: Path, rehearse: bool) -> Part:
 def _gpu_test_files() -> list[Path]:
     """Only these are collected, since the other tests need packages that a GPU machine may lack."""
     files = sorted((ROOT / "tests").rglob("test_*.py"))
-    return [file for file in files if file.parent.name == "ops" or "cuda_device" in file.read_text()]
+    takes_a_gpu = re.compile("cuda_device|autocast_device").search
+    return [file for file in files if file.parent.name == "ops" or takes_a_gpu(file.read_text())]
 
 
 def checks(scratch: Path, rehearse: bool) -> list[Part]:

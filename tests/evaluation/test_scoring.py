@@ -93,3 +93,8 @@ def test_the_cpu_scores_what_does_not_fit_on_the_card(cuda_device, scenes, monke
     monkeypatch.setattr("pyfuse.metrics.scoring.upload", full)
     on_card, on_cpu = (compare(*scenes, metrics=["EN"], device=name) for name in (str(cuda_device), "cpu"))
     assert np.array_equal(on_card.methods[0].values, on_cpu.methods[0].values)
+
+
+def test_saved_results_are_scored_by_more_ranks_than_there_are_gpus(tmp_path, monkeypatch, cuda_device):
+    monkeypatch.setenv("LOCAL_RANK", str(torch.accelerator.device_count()))
+    assert len(compare(copies(tmp_path, 2), ["mean"], metrics=["EN"]).samples) == 2

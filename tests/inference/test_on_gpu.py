@@ -263,6 +263,19 @@ def test_a_capture_that_runs_out_of_memory_leaves_the_pass_eager(own_model, repl
     assert not replays
 
 
+def test_a_capture_that_is_broken_warns_and_leaves_the_pass_eager(own_model, replays, monkeypatch):
+    def picture(*arguments, original=BCMFIFuse._picture):
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("another thread waited")
+        return original(*arguments)
+
+    monkeypatch.setattr(BCMFIFuse, "_picture", picture)
+    with pytest.warns(UserWarning, match="another thread waited.*PYFUSE_CUDA_GRAPHS"):
+        first, *others = (fuse(IR, VI, own_model) for _ in range(WARM))
+    assert max(gap(first, other) for other in others) == 0
+    assert not replays
+
+
 def test_a_card_with_no_room_for_the_pictures_is_named(cuda_device, monkeypatch):
     def full(*arguments):
         raise torch.OutOfMemoryError

@@ -33,3 +33,19 @@ def test_twins_are_equal_and_negatives_opposed_but_fainter():
     assert torch.equal(twins.ir, twins.vi)
     slopes = negatives.vi.diff().mul(negatives.ir.diff()).sum((2, 3)) / negatives.ir.diff().square().sum((2, 3))
     assert -1 < slopes.min() <= slopes.max() < -0.89
+
+
+def test_a_users_augmentation_may_work_in_place(monkeypatch):
+    def dim(batch, random):
+        batch.vi.mul_(0.5)
+        return batch
+
+    monkeypatch.setitem(AUGMENTATIONS, "dim", dim)
+    before, after = before_and_after("dim")
+    assert torch.equal(after.vi, before.vi / 2)
+
+
+def test_a_users_augmentation_may_give_grey_for_colour(monkeypatch):
+    monkeypatch.setitem(AUGMENTATIONS, "red", lambda batch, random: batch._replace(vi=batch.vi[:, :1]))
+    before, after = before_and_after("red", channels=3)
+    assert torch.equal(after.vi, before.vi[:, :1].expand_as(before.vi))

@@ -115,3 +115,11 @@ def test_frames_too_large_for_memory_are_smoothed_alike(monkeypatch):
     whole = levels(pairs, "bcmfifuse")
     monkeypatch.setenv("PYFUSE_MEMORY_MB", "1")
     assert abs(levels(pairs, "bcmfifuse") - whole).max() < 0.1
+
+
+def test_a_stream_may_leave_inference_mode():
+    pairs = [street(0, size=(24, 32))] * 3
+    stream = fuse_stream(pairs)
+    with torch.inference_mode():
+        first = next(stream)
+    np.testing.assert_array_equal([first, *stream], list(fuse_stream(pairs)))
