@@ -8,6 +8,8 @@
 namespace pyfuse::cuda {
 namespace {
 
+constexpr int kResident = 2;  // blocks on a multiprocessor
+
 template <int Count>
 struct Sums {
   float sum[Count];
@@ -64,7 +66,7 @@ PYFUSE_DEVICE float origin_of(const Map& x, int c, unsigned images, unsigned pix
 
 // Sums x - origin and its square, and leaves each channel's origin in place of its mean.
 template <class T>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, kResident)
     sum_moments(const Map x, unsigned images, const Stream<T> stream, float* origins, Sums<2>* parts) {
   float origin[kChunk];
   stream.per_channel(origin, [&](int c) {
@@ -94,7 +96,7 @@ struct MomentsSink {
 };
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, kResident)
     normalise(const Map x, const __grid_constant__ Norm norm, const Map y, const Stream<T> stream) {
   Affine<float> affine[kChunk];
   stream.per_channel(affine, [&](int c) { return norm.affine(c); });
@@ -114,7 +116,7 @@ struct WithGradient {
 
 // The three sums that norm_gradients takes.
 template <class T>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, kResident)
     sum_gradients(const Map x, const Map grad_y, const __grid_constant__ Norm norm, const Stream<T> stream,
                   Sums<3>* parts) {
   Affine<float> affine[kChunk];
@@ -146,7 +148,7 @@ struct GradientsSink {
 };
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, kResident)
     input_gradient(const Map x, const Map grad_y, const __grid_constant__ Norm norm, const NormGradients* gradients,
                    const Map grad_x, const Stream<T> stream) {
   struct Channel {
@@ -173,7 +175,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 void forward(const BatchNorm::In& in, const BatchNorm::Out& out, const Context& context) {
   for_each_slice(in.x.channels(), in.x.type, context, [&](Slice slice, Dense& dense, auto type) {
     using T = decltype(type);
-    const Stream<T> stream(slice.of(in.x), context.card);
+    const Stream<T> stream(slice.of(in.x), context.card, kResident);
     const Blocks blocks = stream.blocks(in.x.batch());
     const Map x = dense.input(slice.of(in.x));
     const Norm norm(in, out, slice);
@@ -188,7 +190,7 @@ void backward(const BatchNorm::In& in, const BatchNorm::Out& out, const BatchNor
               const BatchNorm::In& grad_in, const Context& context) {
   for_each_slice(in.x.channels(), in.x.type, context, [&](Slice slice, Dense& dense, auto type) {
     using T = decltype(type);
-    const Stream<T> stream(slice.of(in.x), context.card);
+    const Stream<T> stream(slice.of(in.x), context.card, kResident);
     const Blocks blocks = stream.blocks(in.x.batch());
     const Map x = dense.input(slice.of(in.x)), grad_y = dense.input(slice.of(grad_out.y));
     const Norm norm(in, out, slice);

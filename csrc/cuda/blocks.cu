@@ -120,8 +120,7 @@ class WidenedChanges {
         second_(kept_in_registers(address(changes, changes.offset(image, 0, 0, across_.second)))) {}
 
   PYFUSE_DEVICE void read(int row, float (&values)[kChanges]) const {
-    if (changes_.type == Type::kFloat32) return read<Fp32>(row, values);
-    changes_.type == Type::kFloat16 ? read<Fp16>(row, values) : read<Bf16>(row, values);
+    branch_on_type(changes_.type, [&](auto type) { read<decltype(type)>(row, values); });
   }
 
  private:

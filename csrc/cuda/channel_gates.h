@@ -21,12 +21,6 @@ inline void check_gate_channels(const ChannelGates::In& in) {
     throw std::runtime_error("CUDA: the channel gates take at most 512 channels");
 }
 
-// `with_type` inside a kernel. One branch around many loads lets them overlap, which a branch in each `read` does not.
-template <class Body>
-PYFUSE_DEVICE void branch_on_type(Type type, Body body) {
-  type == Type::kFloat32 ? body(Fp32{}) : type == Type::kFloat16 ? body(Fp16{}) : body(Bf16{});
-}
-
 constexpr int kThreadsPerLayer = kThreads / kLinearLayers;
 
 PYFUSE_DEVICE int own_layer() { return thread_number() / kThreadsPerLayer; }

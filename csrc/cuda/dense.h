@@ -8,7 +8,8 @@
 
 namespace pyfuse::cuda {
 
-// A channels-last feature map, aligned to 16 bytes, whose channels are a multiple of kChunk. Unused if without data.
+// A dense channels-last map, unused if without data. One from `Dense` is aligned to 16 bytes, and its channels are a
+// multiple of kChunk.
 struct Map {
   char* data;
   Index image_bytes;

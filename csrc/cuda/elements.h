@@ -159,29 +159,10 @@ PYFUSE_DEVICE void write_channels(const Array& array, Index offset, int first, c
   }
 }
 
-// The same for a channels-last array of bytes, four to a word.
-template <int N>
-PYFUSE_DEVICE Packet<N / 4> read_bytes(const Array& array, Index offset, int first) {
-  const char* from = address(array, offset + first);
-  if (packed<N>(array, offset, first)) return *reinterpret_cast<const Packet<N / 4>*>(from);
-  Packet<N / 4> bytes{};
-  PYFUSE_UNROLL
-  for (int i = 0; i < N; ++i)
-    bytes.word[i / 4] |= first + i < array.channels() ? uint32_t{uint8_t(from[i])} << i % 4 * 8 : 0;
-  return bytes;
-}
-
-template <int N>
-PYFUSE_DEVICE void write_bytes(const Array& array, Index offset, int first, const Packet<N / 4>& bytes) {
-  char* to = address(array, offset + first);
-  if (packed<N>(array, offset, first)) {
-    *reinterpret_cast<Packet<N / 4>*>(to) = bytes;
-    return;
-  }
-  PYFUSE_UNROLL
-  for (int i = 0; i < N; ++i) {
-    if (first + i < array.channels()) to[i] = char(bytes.word[i / 4] >> i % 4 * 8);
-  }
+// `with_type` inside a kernel. One branch around many loads lets them overlap, which a branch in each `read` does not.
+template <class Body>
+PYFUSE_DEVICE void branch_on_type(Type type, Body body) {
+  type == Type::kFloat32 ? body(Fp32{}) : type == Type::kFloat16 ? body(Fp16{}) : body(Bf16{});
 }
 
 }  // namespace pyfuse::cuda

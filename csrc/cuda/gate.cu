@@ -16,18 +16,13 @@ struct Job {
 
   Job(const Gate::In& in, const Dense& dense)
       : x(dense.input(in.x)), channel(in.channel), spatial(dense.planes(in.spatial)) {}
-
-  template <class T>
-  PYFUSE_DEVICE void read_channel_gate(float (&gate)[kChunk], const Stream<T>& stream) const {
-    stream.per_channel(gate, [&](int c) { return read(channel, channel.offset(stream.image(), c)); });
-  }
 };
 
 // Stores each gated chunk in `y`, and calls `then(pixel, chunk)`.
 template <class T, class Then>
 PYFUSE_DEVICE void apply_gates(const Job& job, const Map& y, const Stream<T>& stream, Then then) {
   float channel[kChunk];
-  job.read_channel_gate(channel, stream);
+  stream.read_per_channel(channel, job.channel);
   const Element<T>* spatial = plane<T>(job.spatial, stream.image());
   struct Fetched {
     Chunk<T> x;
@@ -65,7 +60,7 @@ __global__ void __launch_bounds__(kThreads, kResidentGradients)
     gate_gradient(const __grid_constant__ Job job, const Map grad_y, const Map grad_x,
                   const __grid_constant__ Array grad_spatial, const Stream<T> stream, float* parts) {
   float channel[kChunk], by_channel[kChunk] = {};
-  job.read_channel_gate(channel, stream);
+  stream.read_per_channel(channel, job.channel);
   const Element<T>* spatial = plane<T>(job.spatial, stream.image());
   Element<T>* by_positions = plane<T>(grad_spatial, stream.image());
   struct Fetched {

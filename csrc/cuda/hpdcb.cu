@@ -3,7 +3,7 @@
 // written back, and no warp waits for another. The price is that it computes the 1x3s of its halo rows too.
 // Tile   16 pixels wide and 8 to 32 tall, 24 in half precision, with a halo of 3.
 // Bytes  per pixel and channel: 2 values, and 1 byte of ReLU bits in training.
-// Flops  54 C^2 per pixel, and half as much again for the halo rows: 310 per byte at 16 channels in bfloat16.
+// Flops  54 C^2 per pixel, and up to half as much again for the halo rows: 310 per byte at 16 channels in bfloat16.
 // Limit  shared-memory bandwidth by the counts: 11 wavefronts to 21 instructions a pixel at 16 channels.
 #include "cuda/hpdcb.h"
 

@@ -8,6 +8,8 @@
 namespace pyfuse::cuda {
 namespace {
 
+constexpr int kResident = 2;  // blocks on a multiprocessor
+
 // The inputs, or their gradients.
 struct Operands {
   Map x, local;
@@ -21,15 +23,10 @@ Operands inputs(const SigmoidGate::In& in, Slice slice, const Dense& dense) {
 Type working_type(const SigmoidGate::In& in) { return in.x.type == in.local.type ? in.x.type : Type::kFloat32; }
 
 template <class T>
-PYFUSE_DEVICE void read_channel(float (&own)[kChunk], const Array& channel, const Stream<T>& stream) {
-  stream.per_channel(own, [&](int c) { return read(channel, channel.offset(stream.image(), c)); });
-}
-
-template <class T>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, kResident)
     sigmoid_gate(const __grid_constant__ Operands in, const Map y, const Stream<T> stream) {
   float channel[kChunk];
-  read_channel(channel, in.channel, stream);
+  stream.read_per_channel(channel, in.channel);
   struct Fetched {
     Chunk<T> x, local;
   };
@@ -44,11 +41,11 @@ __global__ void __launch_bounds__(kThreads, 2)
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, kResident)
     sigmoid_gate_gradient(const __grid_constant__ Operands in, const Map grad_y, const Map grad_x, const Map grad_local,
                           const Stream<T> stream, float* parts) {
   float channel[kChunk], by_channel[kChunk] = {};
-  read_channel(channel, in.channel, stream);
+  stream.read_per_channel(channel, in.channel);
   struct Fetched {
     Chunk<T> x, local, grad;
   };
@@ -77,7 +74,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 void forward(const SigmoidGate::In& in, const SigmoidGate::Out& out, const Context& context) {
   for_each_slice(in.x.channels(), working_type(in), context, [&](Slice slice, Dense& dense, auto type) {
     using T = decltype(type);
-    const Stream<T> stream(slice.of(in.x), context.card);
+    const Stream<T> stream(slice.of(in.x), context.card, kResident);
     launch(sigmoid_gate<T>, stream.blocks(in.x.batch()), 0, context, inputs(in, slice, dense),
            dense.output(slice.of(out.y)), stream);
   });
@@ -87,7 +84,7 @@ void backward(const SigmoidGate::In& in, const SigmoidGate::Out&, const SigmoidG
               const SigmoidGate::In& grad_in, const Context& context) {
   for_each_slice(in.x.channels(), working_type(in), context, [&](Slice slice, Dense& dense, auto type) {
     using T = decltype(type);
-    const Stream<T> stream(slice.of(in.x), context.card);
+    const Stream<T> stream(slice.of(in.x), context.card, kResident);
     const Blocks blocks = stream.blocks(in.x.batch());
     float* parts = context.workspace(blocks.x * slice.count);
     launch(sigmoid_gate_gradient<T>, blocks, 0, context, inputs(in, slice, dense), dense.input(slice.of(grad_out.y)),

@@ -206,6 +206,11 @@ class Stream : public Strips {
     for (int i = 0; i < kChunk; ++i) own[i] = all[channel(i)];
   }
 
+  // The same from this image's row of an (N, C) array.
+  PYFUSE_DEVICE void read_per_channel(float (&own)[kChunk], const Array& values) const {
+    per_channel(own, [&](int c) { return read(values, values.offset(image(), c)); });
+  }
+
   // Adds up each channel's values over the block, into its row of `parts`, which is [block][channel].
   template <class Value>
   PYFUSE_DEVICE void write_channel_parts(const Value (&own)[kChunk], Value* parts) const {

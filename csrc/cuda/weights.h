@@ -65,17 +65,14 @@ PYFUSE_DEVICE void stage(const Filter& filter, int first_out, int first_in, unsi
     const int count = in < weight.channels() ? int(weight.batch()) - out : 0;
     const Index first = weight.offset(out, in, row, tap - row * columns);
     float values[kGroup] = {};
-    const auto load_all = [&](auto stored) {
+    branch_on_type(weight.type, [&](auto stored) {
       using Stored = decltype(stored);
       const char* from = static_cast<const char*>(weight.data) + first * Stored::kBytes;
       PYFUSE_UNROLL
       for (int i = 0; i < kGroup; ++i, from += weight.stride[0] * Stored::kBytes) {
         if (i < count) values[i] = load_element<Stored>(from);
       }
-    };
-    weight.type == Type::kFloat32   ? load_all(Fp32{})
-    : weight.type == Type::kFloat16 ? load_all(Fp16{})
-                                    : load_all(Bf16{});
+    });
     const float factor = count > 0 ? scale(in) : 0.f;
     const auto within = [](int summed, int column) {
       return (summed / kPerSlot<Math> * kGroup + column) * kSlotBytes + summed % kPerSlot<Math> * Math::kBytes;
