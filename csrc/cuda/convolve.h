@@ -115,11 +115,10 @@ struct Tiling {
     int rows = kWarps * heights.warp_rows;
     while (rows > heights.warp_rows && !fits(rows)) rows -= heights.warp_rows;
     tiling.rows = rows_for(ceil_div(covered, rows));
-    if (const Index down =
-            least<Index>(context.card.multiprocessors / (tiling.columns * copies), ceil_div(covered, 8))) {
-      if (rows_for(down) <= kWarps * heights.warp_rows * heights.passes && fits(rows_for(down)))
-        tiling.rows = rows_for(down);
-    }
+    const Index down =
+        least<Index>(context.card.multiprocessors / (tiling.columns * copies), ceil_div(covered, kWarps));
+    if (down > 0 && rows_for(down) <= kWarps * heights.warp_rows * heights.passes && fits(rows_for(down)))
+      tiling.rows = rows_for(down);
     const int count = ceil_div(covered, tiling.rows) * tiling.columns;
     tiling.shared_bytes = lay_out(tiling.rows);
     if (tiling.shared_bytes > context.card.shared_bytes)

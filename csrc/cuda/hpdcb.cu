@@ -167,11 +167,10 @@ struct Pyramid {
 
   PYFUSE_DEVICE void compute() {
     start_with_square();
-    PYFUSE_KEEP_LOOP  // unrolled, the compiler interleaves the branches and runs out of registers
-            for (int dilation = 1; dilation <= kBranches; ++dilation) dilation == 1
-        ? add_branch<1>()
-    : dilation == 2 ? add_branch<2>()
-                    : add_branch<3>();
+    // Unrolled, the compiler interleaves the branches and runs out of registers.
+    PYFUSE_KEEP_LOOP
+    for (int dilation = 1; dilation <= kBranches; ++dilation)
+      dilation == 1 ? add_branch<1>() : dilation == 2 ? add_branch<2>() : add_branch<3>();
   }
 };
 

@@ -49,7 +49,7 @@ struct PaddedGradient {
     bool kept[M][2];
     for_each_owned_pixel<M>(place, first, [&](int m, int half, int y, int x) {
       const bool inside = place.holds(y, x);
-      const int in_ring = pinned(ring_pixel(y, x));
+      const int in_ring = kept_in_registers(ring_pixel(y, x));
       Channels<Owned<Math>> to = inner;
       to.first = inside ? inner.first : outer.first;
       places[m][half] = &to[inside ? y * place.width + x : in_ring];

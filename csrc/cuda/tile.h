@@ -81,17 +81,17 @@ struct SharedLayout {
 
 // The same value, which the compiler must work out here and once. It would otherwise repeat the arithmetic inside each
 // condition that uses the value, and so turn predicated loads and stores into branches.
-PYFUSE_DEVICE int pinned(int value) {
+PYFUSE_DEVICE int kept_in_registers(int value) {
   asm volatile("" : "+r"(value));
   return value;
 }
-PYFUSE_DEVICE size_t pinned(size_t value) {
+PYFUSE_DEVICE size_t kept_in_registers(size_t value) {
   asm volatile("" : "+l"(value));
   return value;
 }
 template <class T>
-PYFUSE_DEVICE T* pinned_in_shared(T* pointer) {
-  return static_cast<T*>(__cvta_shared_to_generic(unsigned(pinned(int(__cvta_generic_to_shared(pointer))))));
+PYFUSE_DEVICE T* shared_kept_in_registers(T* pointer) {
+  return static_cast<T*>(__cvta_shared_to_generic(unsigned(kept_in_registers(int(__cvta_generic_to_shared(pointer))))));
 }
 
 // These store a word or a packet in one instruction. A plain assignment is often split into a store for each word.
@@ -118,11 +118,12 @@ struct Channels {
   int pitch;
 
   PYFUSE_DEVICE Channels(const Map& map, Index image, int channel, int bytes)
-      : first(pinned(__cvta_generic_to_global(map.image(image) + channel * bytes))), pitch(map.channels * bytes) {}
+      : first(kept_in_registers(__cvta_generic_to_global(map.image(image) + channel * bytes))),
+        pitch(map.channels * bytes) {}
 
   PYFUSE_DEVICE T& operator[](int pixel) const {
-    size_t
-        address;  // left to itself, the compiler widens `pitch` once, and then multiplies 64 by 64 bits for each pixel
+    // Left to itself, the compiler widens `pitch` once, and then multiplies 64 by 64 bits for each pixel.
+    size_t address;
     asm volatile("mad.wide.s32 %0, %1, %2, %3;" : "=l"(address) : "r"(pixel), "r"(pitch), "l"(first));
     return *static_cast<T*>(__cvta_global_to_generic(address));
   }
@@ -154,11 +155,11 @@ PYFUSE_DEVICE void fill(const Tile& tile, int group, const TilePlace& place, con
       const int pixel = start + i * kStride, row = tile.row_of(pixel);
       int y = top + row, x = left + pixel - row * tile.width;
       if (Pad == Padding::kReplicate) y = max(min(y, place.height - 1), 0), x = max(min(x, place.width - 1), 0);
-      const int number = pinned(y * place.width + x);
+      const int number = kept_in_registers(y * place.width + x);
       if (present & (pixel < tile.pixels) & (Pad == Padding::kReplicate || place.holds(y, x))) loaded[i] = load(number);
     }
-    Slot* to =
-        pinned_in_shared(reinterpret_cast<Slot*>(tile.at<Math>(start, within) + group * kSlots<Math> * tile.plane));
+    Slot* to = shared_kept_in_registers(
+        reinterpret_cast<Slot*>(tile.at<Math>(start, within) + group * kSlots<Math> * tile.plane));
     PYFUSE_UNROLL
     for (int i = 0; i < kAtOnce; ++i) {
       if (start + i * kStride < tile.pixels) store_shared(to[i * kStride], finish(loaded[i]));

@@ -76,8 +76,9 @@ class WeightSums {
     constexpr PartShape kOneTap = PartShape::of<Math, G>(1);
     float *part = parts + number * PartShape::of<Math, G>(stencil.taps).floats(),
           *by_turn = reinterpret_cast<float*>(shared_memory());
-    const float* column = pinned_in_shared(by_turn + thread_number());
-    float4* own = pinned_in_shared(reinterpret_cast<float4*>(by_turn) + 2 * warp_number() * kWarpSize + lane_number());
+    const float* column = shared_kept_in_registers(by_turn + thread_number());
+    float4* own =
+        shared_kept_in_registers(reinterpret_cast<float4*>(by_turn) + 2 * warp_number() * kWarpSize + lane_number());
     const auto total_of = [&](int first, int floats) {
       float total = column[first];
       PYFUSE_UNROLL
