@@ -42,11 +42,12 @@ class Row(NamedTuple):
         shape = (max(shape[0], self.least_batch), *shape[1:])
         with torch.device(device):
             (found,) = (each for each in workloads.SUITES[self.suite](WIDTH, shape) if each.name == self.name)
-        if self.suite == "losses":
-            return found
-        # Inside a network under autocast, feature maps arrive in bfloat16 and images in float32.
-        inputs = [x.bfloat16() if x.shape[1] == WIDTH else x for x in found.inputs]
-        return replace(found, inputs=inputs, autocast=True)
+        return found if self.suite == "losses" else in_bfloat16(found)
+
+
+def in_bfloat16(workload: Workload) -> Workload:
+    """Inside a network under autocast, feature maps arrive in bfloat16 and images in float32."""
+    return replace(workload, inputs=[x.bfloat16() if x.shape[1] > 1 else x for x in workload.inputs], autocast=True)
 
 
 # Quickest to compile first, so that a run which is cut short has measured the most.
