@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from pyfuse.errors import Note, PyfuseError
+
 if TYPE_CHECKING:
     from rich.progress import Progress
 
@@ -13,18 +15,22 @@ if TYPE_CHECKING:
 
 
 def say(message: str) -> None:
-    from pyfuse.io.text import printable
-
-    print(printable(message))
+    print(_line(message))
 
 
 def report(problem: Exception | str) -> None:
     """Print one line on standard error."""
+    print(f"error: {_line(problem)}", file=sys.stderr)
+
+
+def _line(message: Exception | str) -> str:
     from pyfuse.io.text import printable
 
-    if isinstance(problem, OSError) and problem.filename:
-        problem = f"{problem.filename}: {problem.strerror}"
-    print(f"error: {printable(str(problem))}", file=sys.stderr)
+    if isinstance(message, PyfuseError):
+        message = message.note
+    if isinstance(message, OSError) and message.filename:
+        message = f"{message.filename}: {message.strerror}"
+    return printable(message.with_flags() if isinstance(message, Note) else str(message))
 
 
 @contextmanager

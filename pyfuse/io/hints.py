@@ -9,8 +9,8 @@ from pyfuse.errors import InputError
 class HintedError(InputError):
     """Its two arguments are the cause, and a sentence on the option that mends it."""
 
-    def __str__(self) -> str:
-        return "; ".join(self.args)
+    def __init__(self, cause: str, hint: str = "") -> None:
+        super().__init__(cause, remedy=hint)
 
 
 @contextmanager
@@ -19,4 +19,4 @@ def without_hints() -> Iterator[None]:
     try:
         yield
     except HintedError as error:
-        raise InputError(error.args[0]) from None
+        raise InputError(error.note.cause) from None
