@@ -7,11 +7,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from pyfuse.distributed import Cluster
 from pyfuse.models import FusionModel, save_model
 from pyfuse.models.checkpoint import TRAINER_PREFIX
-from pyfuse.training.cluster import Cluster
 from pyfuse.training.config import Config
 from pyfuse.training.networks import objectives_for
 from pyfuse.training.sampler import Place, Sampler
@@ -20,10 +21,12 @@ from pyfuse.training.updater import NonFiniteError, Updater, under
 
 
 class Learner:
-    def __init__(self, model: FusionModel, sampler: Sampler, config: Config, cluster: Cluster) -> None:
-        self.model = model
+    def __init__(
+        self, model: FusionModel, sampler: Sampler, config: Config, cluster: Cluster, device: torch.device
+    ) -> None:
+        self.model, self._device = model, device
         self._sampler, self._config, self._cluster = sampler, config, cluster
-        self._updaters = [Updater(objective, config, cluster) for objective in objectives_for(model, config)]
+        self._updaters = [Updater(objective, config, cluster, device) for objective in objectives_for(model, config)]
         self._batches_per_update = cluster.size * config.accumulate
         self.step = 0
         self.steps = config.steps or math.ceil(
@@ -32,7 +35,7 @@ class Learner:
 
     def run(self) -> Generator[dict[str, float], None, None]:
         """Takes the remaining steps, and yields the values to log after each."""
-        with closing(self._sampler.draws(self._places(self.step), self._cluster.device)) as draws:
+        with closing(self._sampler.draws(self._places(self.step), self._device)) as draws:
             while self.step < self.steps:
                 self.step += 1
                 rate = learning_rate(self._config, self.step, self.steps)

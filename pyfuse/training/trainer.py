@@ -11,11 +11,11 @@ import torch
 from rich.progress import Progress
 from torch import Tensor
 
+from pyfuse.distributed import Cluster, join_cluster
 from pyfuse.errors import InputError
 from pyfuse.models import FusionModel
 from pyfuse.models.checkpoint import read_checkpoint
 from pyfuse.ops.devices import choose_device
-from pyfuse.training.cluster import Cluster, join_cluster
 from pyfuse.training.config import Config, load_config
 from pyfuse.training.devices import repeatable
 from pyfuse.training.learner import Learner
@@ -64,13 +64,15 @@ def train(
     device = choose_device(chosen.device)
     with join_cluster(device) as cluster, repeatable(device), torch.enable_grad():
         display = Display(report, progress) if cluster.leads else Display()
-        _run(split, folder, chosen, cluster, display)
+        _run(split, folder, chosen, cluster, device, display)
     trained = Trained(folder.best if split.validation else folder.last, folder.last)
     display.say(f"Finished. Fuse with: pyfuse fuse IR VI -o OUT --model {trained.best}")
     return trained
 
 
-def _run(split: Split, folder: RunFolder, config: Config, cluster: Cluster, display: Display) -> None:
+def _run(
+    split: Split, folder: RunFolder, config: Config, cluster: Cluster, device: torch.device, display: Display
+) -> None:
     record: Record = {"settings": config.recipe() | {"processes": cluster.size}}
     cluster.from_leader(lambda: folder.check(record))  # before the data is read, which can take minutes
     model = cluster.from_leader(lambda: _model(folder, config))
@@ -82,7 +84,7 @@ def _run(split: Split, folder: RunFolder, config: Config, cluster: Cluster, disp
         raise InputError(f"process {cluster.rank} has other settings or data than process 0")
     sampler = Sampler(store, len(training), config)
     check_side(int(sampler.shape.min()), config)
-    learner = Learner(model, sampler, config, cluster)
+    learner = Learner(model, sampler, config, cluster, device)
 
     with ExitStack() as stack:
         cluster.from_leader(lambda: stack.enter_context(folder.claimed(record)))
@@ -91,11 +93,11 @@ def _run(split: Split, folder: RunFolder, config: Config, cluster: Cluster, disp
             learner.restore(notes["step"], tensors)
         display.say(
             f"{f'Resuming at step {learner.step} of' if tensors else 'Training for'} {learner.steps} steps: "
-            f"{model.architecture} on {cluster.device}, {len(training)} pairs and {len(held_out)} for validation"
+            f"{model.architecture} on {device}, {len(training)} pairs and {len(held_out)} for validation"
         )
         recorder = None
         if cluster.leads:
-            validation = partial(validate, model, store, held_out, config.weights, cluster.device) if held_out else None
+            validation = partial(validate, model, store, held_out, config.weights, device) if held_out else None
             recorder = stack.enter_context(closing(Recorder(learner, folder, config, validation, display, notes)))
         try:
             _take_steps(learner, recorder, config, cluster, display)

@@ -3,10 +3,10 @@ import pytest
 import torch
 
 from pyfuse import losses
+from pyfuse.distributed import Cluster
 from pyfuse.models import Discriminator
 from pyfuse.training import terms
 from pyfuse.training.batch import Batch
-from pyfuse.training.cluster import Cluster
 from pyfuse.training.config import load_config
 from pyfuse.training.networks import objectives_for, starting_model
 from pyfuse.training.sampler import Draw
@@ -23,7 +23,7 @@ def built(preset, **settings):
 def test_updates_match_a_plain_training_loop(clip):
     config, _, (objective,) = built("bcmfifuse-paper", clip=clip)
     _, model, (plain,) = built("bcmfifuse-paper")
-    updater = Updater(objective, config, Cluster(torch.device("cpu")))
+    updater = Updater(objective, config, Cluster(), torch.device("cpu"))
     optimiser = torch.optim.Adam(plain.parameters(), 1e-3)
     for _ in range(3):
         batches = [Batch(*torch.rand(4, 4, 1, 16, 16)) for _ in range(2)]
@@ -102,6 +102,6 @@ def test_each_step_updates_the_discriminator_n_times_and_then_the_generator(
 
 def test_the_generators_loss_leaves_the_discriminator_alone():
     config, _, (rival, generator) = built("gan-luma")
-    updater = Updater(generator, config, Cluster(torch.device("cpu")))
+    updater = Updater(generator, config, Cluster(), torch.device("cpu"))
     updater.update([Draw(Batch(*torch.rand(4, 1, 1, 136, 136)), (0,))], 1e-3)
     assert all(parameter.grad is None for parameter in rival.parameters())

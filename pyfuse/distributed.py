@@ -1,0 +1,151 @@
+"""The processes of a torchrun job. Importing this module does not import torch."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from pyfuse.errors import InputError, PyfuseError
+
+if TYPE_CHECKING:
+    import torch
+
+__all__ = ["Cluster", "join_cluster"]
+
+T = TypeVar("T")
+_EXIT_TIMEOUT = timedelta(days=20)  # if a rank dies, torchrun ends the wait
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """This process's `rank` among the `size` processes of a job. The default is a job of one.
+
+    `gather`, `from_leader` and `on_every_rank` need the process group of `join_cluster`, and every rank must call them
+    in the same order. A `PyfuseError` or `OSError` on one rank is raised on all, so that none is left waiting.
+
+    >>> Cluster(rank=1, size=3).share("abcdef")
+    ['b', 'e']
+    """
+
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        """The place that `RANK` and `WORLD_SIZE` give this process, for jobs that need no process group.
+
+        >>> Cluster.from_environment()
+        Cluster(rank=0, size=1)
+        """
+        defaults = {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0"}
+        found = {name: os.environ.get(name, default) for name, default in defaults.items()}
+        if all(value.isdecimal() for value in found.values()) and int(found["RANK"]) < int(found["WORLD_SIZE"]):
+            return cls(int(found["RANK"]), int(found["WORLD_SIZE"]))
+        settings = ", ".join(f"{name}={value}" for name, value in found.items())
+        raise InputError("these must be whole numbers, with RANK below WORLD_SIZE", subject=settings)
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is rank 0, which alone prints and writes the job's common files.
+
+        >>> Cluster(rank=1, size=2).leads
+        False
+        """
+        return self.rank == 0
+
+    def share(self, items: Sequence[T]) -> list[T]:
+        """Every `size`-th item, so that large and small files spread evenly. All ranks must pass the same order.
+
+        >>> Cluster(rank=0, size=2).share(range(5))
+        [0, 2, 4]
+        """
+        return list(items[self.rank :: self.size])
+
+    def gather(self, work: Callable[[], T]) -> list[T]:
+        """Runs `work` on every rank, and gives each all the results, in rank order. They must be picklable.
+
+        >>> Cluster().gather(lambda: "done")
+        ['done']
+        """
+        if self.size == 1:
+            return [work()]
+        import torch.distributed as dist
+
+        own: T | Exception
+        try:
+            own = work()
+        except (PyfuseError, OSError) as error:  # any other ends the process, which breaks the others' connections
+            own = error
+        outcomes: list[Any] = [None] * self.size
+        dist.all_gather_object(outcomes, own)
+        for outcome in outcomes:
+            if isinstance(outcome, Exception):
+                raise outcome
+        return outcomes
+
+    def from_leader(self, work: Callable[[], T]) -> T:
+        """Runs `work` on rank 0 alone, and gives every rank its result.
+
+        >>> Cluster().from_leader(lambda: 6 * 7)
+        42
+        """
+        return self.gather(lambda: [work()] if self.leads else [])[0][0]
+
+    def on_every_rank(self, work: Callable[[], T]) -> T:
+        """Runs `work` on every rank. Each keeps its own result, and only errors are shared.
+
+        >>> Cluster().on_every_rank(lambda: 6 * 7)
+        42
+        """
+        own: list[T] = []
+        self.gather(lambda: own.append(work()))
+        return own[0]
+
+    def wait_before_exit(self) -> None:
+        """Waits until all ranks get here, since torchrun kills the rest once one exits with an error status.
+
+        It needs no process group, and does nothing unless torchrun started this process.
+
+        >>> Cluster(rank=0, size=2).wait_before_exit() is None
+        True
+        """
+        import torch.distributed as dist
+
+        if self.size > 1 and dist.is_torchelastic_launched():
+            store, *_ = next(dist.rendezvous("env://", timeout=_EXIT_TIMEOUT))
+            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+            keys = [f"pyfuse/{attempt}/finished/{rank}" for rank in range(self.size)]
+            store.set(keys[self.rank], "")
+            store.wait(keys, _EXIT_TIMEOUT)
+
+
+@contextmanager
+def join_cluster(device: "torch.device | str" = "cpu") -> Iterator[Cluster]:
+    """Uses the caller's process group if there is one, and else makes one when torchrun started this process.
+
+    `device` chooses the backend of a new group. The CPU's, gloo, serves any job that shares only Python objects.
+
+    >>> with join_cluster() as cluster:
+    ...     cluster.size
+    1
+    """
+    import torch
+    import torch.distributed as dist
+
+    device = torch.device(device)
+    ours = dist.is_torchelastic_launched() and not dist.is_initialized()
+    if ours:
+        # DDP imports this later on, when its default arguments would keep the process group alive for ever. Gloo's
+        # threads would then outlive Python, and now and then abort a run that had finished.
+        import torch.distributed.nn
+
+        if device.type != "cpu":
+            torch.accelerator.set_device_index(device)
+        dist.init_process_group(dist.get_default_backend_for_device(device))
+    try:
+        yield Cluster(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else Cluster()
+    finally:
+        if ours:
+            dist.destroy_process_group()
