@@ -17,7 +17,7 @@ from PIL import Image
 
 import pyfuse
 from benchmarks.report import print_head, print_row
-from pyfuse.inference.demo import night_scene
+from pyfuse.demo import night_scene
 
 PAIRS = 20
 SIZES = (501, 333), (640, 480), (1280, 1024), (3840, 2160)

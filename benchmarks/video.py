@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from pyfuse.demo import night_scene
 from pyfuse.inference import fuse_stream, fuse_video
-from pyfuse.inference.demo import night_scene
 from pyfuse.inference.model import resolve_model
 from pyfuse.io.video_write import VideoHeader, write_video
 

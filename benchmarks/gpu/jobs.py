@@ -21,8 +21,8 @@ import pyfuse
 from benchmarks.race import summarise
 from benchmarks.report import print_head, print_row
 from benchmarks.video import write_pan
+from pyfuse.demo import night_scene
 from pyfuse.inference import fuse_video
-from pyfuse.inference.demo import night_scene
 
 PAIRS = 12
 

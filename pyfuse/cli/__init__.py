@@ -16,6 +16,7 @@ from pyfuse.cli.eval import evaluate
 from pyfuse.cli.export import export
 from pyfuse.cli.fuse import fuse
 from pyfuse.cli.models import models
+from pyfuse.cli.options import with_flag_groups
 from pyfuse.cli.terminal import report
 from pyfuse.cli.train import train
 from pyfuse.errors import PyfuseError
@@ -28,15 +29,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(fuse)
-app.command()(align)
-app.command()(train)
-app.command("eval")(evaluate)
-app.command()(detect)
-app.command()(export)
-app.command()(models)
-app.command()(demo)
-app.command()(doctor)
+for command in (fuse, align, train, evaluate, detect, export, models, demo, doctor):
+    app.command("eval" if command is evaluate else None)(with_flag_groups(command))
 
 
 def main(args: list[str] | None = None) -> None:

@@ -15,7 +15,7 @@ def demo(
     overwrite: Overwrite = False,
 ) -> None:
     """Draw a night scene with a figure behind smoke, and fuse it."""
-    from pyfuse.inference.demo import demo_picture
+    from pyfuse.demo import demo_picture
     from pyfuse.io import OutputGuard, write_image
 
     OutputGuard(overwrite=overwrite).claim(output)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from pyfuse.cli.options import Device, FalseColour, MaxMegapixels, Model, Overwrite, ThermalAlpha
+from pyfuse.cli.options import Device, Model, Overwrite, PairFlags
 from pyfuse.cli.terminal import cleaning_up_on_sigterm, progress_bar, report, say
 from pyfuse.errors import InputError
 
@@ -22,23 +22,13 @@ def fuse(
     output: Annotated[Path, Option("--output", "-o", help="The picture or video to write, or the folder.")],
     vi: Annotated[Path | None, typer.Argument(metavar="VI", help="The visible file, video or folder.")] = None,
     model: Model = "bcmfifuse",
-    window: Annotated[
-        tuple[float, float] | None, Option(metavar="LOW HIGH", help="The infrared values to show as black and white.")
-    ] = None,
-    black_hot: Annotated[bool, Option("--black-hot", help="The infrared is dark where it is hot.")] = False,
-    false_colour: FalseColour = False,
-    thermal_alpha: ThermalAlpha = False,
-    align: Annotated[bool, Option("--align", help="Estimate each pair's alignment, then fuse.")] = False,
-    alignment: Annotated[Path | None, Option(metavar="FILE", help="The JSON that `pyfuse align` wrote.")] = None,
-    stretch: Annotated[
-        bool, Option("--stretch", help="Fit the infrared to the visible picture, whatever their shapes.")
-    ] = False,
+    *,
+    pair: PairFlags,
     style: Annotated[str, Option(help="colour, grey, or thermal: a heat palette over the detail.")] = "colour",
     depth: Annotated[int, Option(help="8 or 16 bits; 16 needs PNG or TIFF.")] = 8,
     strip_metadata: Annotated[
         bool, Option("--strip-metadata", help="Leave out the visible file's EXIF, GPS position and GeoTIFF tags.")
     ] = False,
-    max_megapixels: MaxMegapixels = None,
     split: Annotated[str | None, Option(help="Only this part of a data set: train, val or test.")] = None,
     format: Annotated[str | None, Option(help="For a folder: png, jpg, tif, webp or bmp.")] = None,
     resume: Annotated[
@@ -55,21 +45,10 @@ def fuse(
     from pyfuse.io.ranks import Rank
     from pyfuse.io.video import VIDEO_SUFFIXES
 
-    for path in filter(None, (ir, vi, alignment)):
+    for path in filter(None, (ir, vi)):
         path.stat()  # a mistyped name is reported before the wait for torch
-    options = {
-        "window": window,
-        "black_hot": black_hot,
-        "false_colour": false_colour,
-        "thermal_alpha": thermal_alpha,
-        "align": align,
-        "alignment": alignment,
-        "stretch": stretch,
-        "style": style,
-        "depth": depth,
-        "strip_metadata": strip_metadata,
-        "max_megapixels": MAX_MEGAPIXELS if max_megapixels is None else max_megapixels,
-    }
+    options = {"max_megapixels": MAX_MEGAPIXELS, "thermal_alpha": False} | pair.given()
+    options |= {"style": style, "depth": depth, "strip_metadata": strip_metadata}
     job = {"model": model, "overwrite": overwrite, "device": device}
     rank = Rank.from_environment()
     to_video = output.suffix.lower() in VIDEO_SUFFIXES and not output.is_dir()

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pyfuse.devices import MAX_PINNED_BYTES
 from pyfuse.errors import InputError
 from pyfuse.inference.alignment import Alignment
 from pyfuse.inference.levels import Infrared, scaled
@@ -17,12 +18,11 @@ from pyfuse.io.bundles import load_bundle
 from pyfuse.io.metadata import Metadata
 from pyfuse.io.read import ImageSource, infrared_samples, visible_samples
 from pyfuse.io.thermal import without_telemetry
-from pyfuse.transfer import MOST_PINNED_BYTES
 
 Overlay = Callable[[], tuple[Tensor, Tensor | None]]
 """Gives the infrared on the visible picture's pixels, and its coverage if it was warped: float32 (1, 1, H, W)."""
 
-_MOST_GPU_PIXELS = MOST_PINNED_BYTES // 4  # a larger pair stays on the host, which leaves the card to the model
+_MOST_GPU_PIXELS = MAX_PINNED_BYTES // 4  # a larger pair stays on the host, which leaves the card to the model
 
 
 class Sources(NamedTuple):

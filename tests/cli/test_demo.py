@@ -5,8 +5,8 @@ from PIL import Image, ImageFilter
 
 from pyfuse import fuse
 from pyfuse.cli import main
-from pyfuse.inference.demo import night_scene
-from pyfuse.inference.demo.sheet import GAP
+from pyfuse.demo import night_scene
+from pyfuse.demo.sheet import GAP
 
 
 class Brighter(torch.nn.Module):

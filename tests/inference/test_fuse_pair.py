@@ -7,10 +7,10 @@ from torch import nn
 from torch.testing import assert_close
 
 from pyfuse import fuse
+from pyfuse.demo import night_scene
 from pyfuse.errors import InputError
 from pyfuse.inference import FuseOptions, fuse_stream
 from pyfuse.inference.alignment import Alignment
-from pyfuse.inference.demo import night_scene
 from pyfuse.inference.registration import choose_alignment
 from pyfuse.io import luma
 

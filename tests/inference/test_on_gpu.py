@@ -11,10 +11,10 @@ from torch.nn.utils import prune
 
 from benchmarks.instructions.float16 import errors, read_crop
 from pyfuse import fuse, load_model, use_backend
+from pyfuse.demo import night_scene
 from pyfuse.errors import InputError
 from pyfuse.inference import fuse_stream, fuse_video, levels, replay, sources
 from pyfuse.inference.alignment import Alignment
-from pyfuse.inference.demo import night_scene
 from pyfuse.inference.model import FLOAT16_MODELS, resolve_model
 from pyfuse.models import BCMFIFuse, save_model, shipped_models
 from tests.ops.targets import skipping_if_unavailable, tf32

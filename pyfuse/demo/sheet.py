@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from pyfuse.inference.demo.scene import night_scene
+from pyfuse.demo.scene import night_scene
 from pyfuse.inference.model import ModelSource
 from pyfuse.inference.pair import fuse
 

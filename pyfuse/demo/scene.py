@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pyfuse.inference.demo.canvas import HEIGHT, Canvas, blur, clouds, spot, to_uint8
-from pyfuse.inference.demo.street import (
+from pyfuse.demo.canvas import HEIGHT, Canvas, blur, clouds, spot, to_uint8
+from pyfuse.demo.street import (
     CAR,
     FOCAL_LENGTH,
     HORIZON,

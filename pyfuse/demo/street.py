@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from pyfuse.inference.demo.canvas import HEIGHT, WIDTH, Canvas, Point, Surface
+from pyfuse.demo.canvas import HEIGHT, WIDTH, Canvas, Point, Surface
 
 HORIZON = 262
 FOCAL_LENGTH = 520

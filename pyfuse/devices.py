@@ -1,0 +1,66 @@
+"""Chooses a job's device, and moves data to and from it so that the host waits as seldom as it can."""
+
+import os
+from functools import cache
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike
+from torch import Tensor
+
+from pyfuse.errors import InputError
+
+MAX_PINNED_BYTES = 64 << 20
+"""The largest copy that goes through pinned memory. torch keeps that for reuse, and the system cannot swap it out."""
+
+
+def choose_device(name: str, share: bool = False) -> torch.device:
+    """The device called `name`. "auto" is the accelerator if there is one, and under torchrun that of the local rank.
+
+    With `share`, ranks beyond the number of cards share them, where otherwise that is an error.
+
+    >>> choose_device("cpu")
+    device(type='cpu')
+    """
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    try:
+        device = (accelerator or torch.device("cpu")) if name == "auto" else torch.device(name)
+    except RuntimeError as error:
+        raise InputError(f"device must be auto, cpu, cuda, cuda:1 or the like, not {name!r}") from error
+    if device.type == "cpu":
+        return device
+    index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
+    if share and device.index is None:
+        index %= max(torch.accelerator.device_count(), 1)
+    if accelerator is None or accelerator.type != device.type or index >= torch.accelerator.device_count():
+        raise InputError(f"device {device.type}:{index} is not available to this build of torch on this machine")
+    return torch.device(device.type, index)
+
+
+@cache
+def is_cuda(device: torch.device) -> bool:
+    """The `is_cuda` of a tensor on `device`."""
+    return torch.empty(0, device=device).is_cuda
+
+
+def as_tensor(picture: np.ndarray, dtype: DTypeLike = np.float32) -> Tensor:
+    """(H, W) or (H, W, C) as (1, C, H, W). It shares the picture's memory, unless that is read-only or strided."""
+    pixels = np.require(picture, dtype, ["C", "W"])
+    flipped = min(pixels.strides) < 0  # which NumPy still calls contiguous along an axis of one
+    return torch.from_numpy(np.atleast_3d(pixels.copy() if flipped else pixels).transpose(2, 0, 1)[None])
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor.to(device)`, without waiting for a GPU's earlier work."""
+    if is_cuda(device) and tensor.is_cpu and 0 < tensor.nbytes <= MAX_PINNED_BYTES:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def download(*tensors: Tensor) -> list[Tensor]:
+    """Tensors of one device, on the CPU after one wait. A GPU's arrive in pinned memory, so copy what is to be kept."""
+    if not tensors[0].is_cuda:
+        return [tensor.cpu() for tensor in tensors]
+    copies = [tensor.to("cpu", non_blocking=tensor.nbytes <= MAX_PINNED_BYTES) for tensor in tensors]
+    torch.cuda.current_stream(tensors[0].device).synchronize()
+    return copies
