@@ -1,0 +1,112 @@
+"""Every private name of torch's that pyfuse uses. Each has a slower stand-in, for a release of torch that drops it."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from pkgutil import resolve_name
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _find(name: str) -> Any:
+    try:
+        return resolve_name(name)
+    except (ImportError, AttributeError):
+        return None
+
+
+_TABLES = vars(nn.Module()).keys()
+_HAS_HOOK_TABLES = {"_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"} <= _TABLES
+_HAS_MEMBER_TABLES = {"_parameters", "_buffers", "_modules"} <= _TABLES
+_HAS_DUAL_LEVEL = hasattr(forward_ad, "_current_level")
+_any_global_hook = _find("torch.nn.modules.module:_has_any_global_hook")
+_functorch_active = _find("torch._C:_are_functorch_transforms_active")
+_legacy_batched = _find("torch._C._functorch:is_legacy_batchedtensor")
+_raw_stream = _find("torch._C:_cuda_getCurrentRawStream")
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling the module may run a hook of its own. Where torch does not tell, it may."""
+    return not _HAS_HOOK_TABLES or bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
+def has_global_hooks() -> bool:
+    """Whether a hook may be registered for all modules. Where torch does not tell, one may."""
+    return _any_global_hook is None or bool(_any_global_hook())
+
+
+def own_parameters(module: nn.Module) -> Mapping[str, Tensor | None]:
+    """The module's direct parameters, far quicker than by attribute. An absent one is None or has no entry."""
+    return module._parameters if _HAS_MEMBER_TABLES else dict(module.named_parameters(recurse=False))
+
+
+def own_buffers(module: nn.Module) -> Mapping[str, Tensor | None]:
+    """The module's direct buffers. An absent one is None or has no entry."""
+    return module._buffers if _HAS_MEMBER_TABLES else dict(module.named_buffers(recurse=False))
+
+
+def own_modules(module: nn.Module) -> Mapping[str, nn.Module | None]:
+    """The module's children. An absent one is None or has no entry."""
+    return module._modules if _HAS_MEMBER_TABLES else dict(module.named_children())
+
+
+def in_func_transform() -> bool:
+    """Whether the caller may be running under `torch.func.grad`, `vmap` or the like."""
+    if _functorch_active is not None:
+        return bool(_functorch_active())
+    if torch.compiler.is_compiling():
+        return True
+    try:
+        _RefusesTransforms.apply()
+    except RuntimeError:
+        return True
+    return False
+
+
+class _RefusesTransforms(torch.autograd.Function):
+    """torch.func raises on any function that has no `setup_context`."""
+
+    @staticmethod
+    def forward(ctx: Any) -> None:
+        pass
+
+
+def has_tangents(values: Iterable[object]) -> bool:
+    """Whether any of these may carry a forward-mode derivative."""
+    if _HAS_DUAL_LEVEL:
+        return forward_ad._current_level >= 0
+    return any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in values)
+
+
+def is_batched(grad: Tensor) -> bool:
+    """Whether it may be a batch from `autograd.grad(is_grads_batched=True)`, which has no memory of its own."""
+    if _legacy_batched is not None:
+        return bool(_legacy_batched(grad))
+    try:
+        grad.untyped_storage()
+    except RuntimeError:
+        return True
+    return False
+
+
+def cuda_stream(index: int) -> int:
+    """The address of torch's current stream on this GPU."""
+    return torch.cuda.current_stream(index).cuda_stream if _raw_stream is None else int(_raw_stream(index))
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """What `torch.compiler.assume_constant_result` does, without the second that importing the compiler takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def size_oblivious_tracing() -> AbstractContextManager[Any]:
+    """Stops `torch.export` from noting what the example's sizes divide by. Without it, a program may refuse others."""
+    config = _find("torch.fx.experimental._config")
+    return config.patch(backed_size_oblivious=True) if hasattr(config, "backed_size_oblivious") else nullcontext()
