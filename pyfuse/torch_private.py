@@ -56,6 +56,18 @@ def own_modules(module: nn.Module) -> Mapping[str, nn.Module | None]:
     return module._modules if _HAS_MEMBER_TABLES else dict(module.named_children())
 
 
+def unwrap(module: nn.Module) -> nn.Module:
+    """The module inside any `torch.compile`, DDP and DataParallel wrappers."""
+    is_parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    inner = own_modules(module).get("module" if is_parallel else "_orig_mod")
+    return module if inner is None else unwrap(inner)
+
+
+def uncompiled_name(name: str) -> str:
+    """A name from a state dict, without what `torch.compile` adds to it."""
+    return name.replace("_orig_mod.", "")
+
+
 def in_func_transform() -> bool:
     """Whether the caller may be running under `torch.func.grad`, `vmap` or the like."""
     if _functorch_active is not None:

@@ -11,11 +11,9 @@ import typer
 from pyfuse.cli.align import align
 from pyfuse.cli.demo import demo
 from pyfuse.cli.detect import detect
-from pyfuse.cli.doctor import doctor
 from pyfuse.cli.eval import evaluate
-from pyfuse.cli.export import export
 from pyfuse.cli.fuse import fuse
-from pyfuse.cli.models import models
+from pyfuse.cli.models import doctor, export, models
 from pyfuse.cli.options import with_flag_groups
 from pyfuse.cli.terminal import report
 from pyfuse.cli.train import train

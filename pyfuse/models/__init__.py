@@ -1,16 +1,38 @@
-"""The two papers' networks, and their files."""
+"""Fusion models: the papers' networks, the contract that a user's own meets, and their files."""
 
-from pyfuse.models.base import FusionModel
+from pyfuse.models.base import FusionModel as FusionModel  # SHIM
 from pyfuse.models.bcmfifuse import BCMFIFuse
-from pyfuse.models.checkpoint import load_model, save_model, shipped_models
+from pyfuse.models.checkpoint import save_model
+from pyfuse.models.export import export_model
+from pyfuse.models.registry import ModelSource as ModelSource
+from pyfuse.models.registry import (
+    ModelSpec,
+    build_model,
+    list_models,
+    load_model,
+    load_weights,
+    register_model,
+    resolve_model,
+    shipped_models,
+    spec_of,
+    split_output,
+)
 from pyfuse.models.two_branch_gan import Discriminator, TwoBranchGenerator
 
 __all__ = [
     "BCMFIFuse",
     "Discriminator",
-    "FusionModel",
+    "ModelSpec",
     "TwoBranchGenerator",
+    "build_model",
+    "export_model",
+    "list_models",
     "load_model",
+    "load_weights",
+    "register_model",
+    "resolve_model",
     "save_model",
     "shipped_models",
+    "spec_of",
+    "split_output",
 ]

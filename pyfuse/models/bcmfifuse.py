@@ -4,13 +4,15 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from pyfuse.models.base import Footprint, FusionModel, check_count
+from pyfuse.models.base import FusionModel
+from pyfuse.models.checkpoint import record_random_weights
+from pyfuse.models.registry import MAX_WIDTH, ModelSpec, check_count, check_sources, register_model
 from pyfuse.nn import CMFC, FFB, HPDCB, Conv3x3
-from pyfuse.nn.attention import Settle
-from pyfuse.nn.conv import unit_tanh
-from pyfuse.nn.hooks import hooked, passable
+from pyfuse.nn.attention import StatisticsHook
+from pyfuse.nn.conv import can_bypass, unit_tanh
 from pyfuse.ops.blocks import block_means, block_mix
 from pyfuse.ops.gate import pooled_gate
+from pyfuse.torch_private import has_hooks
 
 MAX_DEPTH = 16
 MAX_SHRINK = 16
@@ -19,6 +21,8 @@ Stages = list[tuple[Tensor, Tensor, Tensor]]
 
 
 class Trace(NamedTuple):
+    """A fused picture, and the features that the paper's other losses need."""
+
     fused: Tensor
     decoded: Tensor
     """The decoder's last features, from which `pyfuse.nn.FR` heads rebuild the sources."""
@@ -26,25 +30,46 @@ class Trace(NamedTuple):
     """Each stage's FFB output and two CMFC outputs, for `pyfuse.losses.triplet_loss`."""
 
 
+@register_model(name="bcmfifuse")
 class BCMFIFuse(FusionModel):
-    """Two streams of `depth` stages, `width` channels wide, and a decoder that adds each stage's fusion back.
+    """The network of Gao and Liu, "BCMFIFuse: A Bilateral Cross-Modal Feature Interaction-Based Network for Infrared
+    and Visible Image Fusion", Remote Sensing 16(17), 3136, 2024.
 
-    The paper's ablations switch blocks off: HPDCB becomes one 3x3 layer, CMFC the identity and FFB the mean.
+        a, b = relu(conv3x3(ir)), relu(conv3x3(vi))
+        a, b = CMFC(HPDCB(a), HPDCB(b));  f_i = FFB(a, b)      for each stage i
+        x = leaky_relu(conv3x3(x + f_i), 0.2)                  from the last stage to the first, starting at x = 0
+        fused = tanh(conv3x3(x)) / 2 + 1 / 2
 
-    With `shrink` above 1, the network sees the means of blocks of that side. It gives two gains and an offset for
-    each block, which are interpolated and mix the full-size sources.
+    There are `depth` stages, `width` channels wide. `hpdcb`, `cmfc` and `ffb` switch blocks off, as in the paper's
+    ablations: HPDCB becomes one 3x3 layer, CMFC the identity and FFB the mean. `shrink` is not in the paper. Above 1,
+    the network sees the means of blocks of that side, and gives two gains and an offset for each block, which are
+    interpolated and mix the full-size sources.
+
+    A new one has random weights; `load_model("bcmfifuse")` gives a trained one.
+
+    >>> import torch
+    >>> from pyfuse.models import BCMFIFuse
+    >>> model = BCMFIFuse()
+    >>> sum(parameter.numel() for parameter in model.parameters())
+    60459
+    >>> tuple(model(torch.rand(1, 1, 12, 16), torch.rand(1, 1, 12, 16)).shape)
+    (1, 1, 12, 16)
     """
 
-    architecture = "bcmfifuse"
+    channels = 1
+    float16_safe = False
+    """Set only for shipped weights that were measured in float16."""
 
     def __init__(
         self, width: int = 16, depth: int = 3, hpdcb: bool = True, cmfc: bool = True, ffb: bool = True, shrink: int = 1
     ) -> None:
+        super().__init__()
+        check_count("width", width, MAX_WIDTH)
         check_count("depth", depth, MAX_DEPTH)
         check_count("shrink", shrink, MAX_SHRINK)
-        options = {"width": width, "depth": depth, "hpdcb": hpdcb, "cmfc": cmfc, "ffb": ffb, "shrink": shrink}
-        super().__init__(width, 1, options, head_outputs=3 if shrink > 1 else 1)
-        self.shrink = shrink
+        self.width, self.shrink = width, shrink
+        # The head comes first: a checkpoint's optimiser state follows the order of the parameters.
+        self.head = Conv3x3(width, 3 if shrink > 1 else 1)
 
         def stream() -> nn.ModuleList:
             return nn.ModuleList(HPDCB(width, width) if hpdcb else Conv3x3(width, width, 0) for _ in range(depth))
@@ -54,12 +79,15 @@ class BCMFIFuse(FusionModel):
         self.corrections = nn.ModuleList(CMFC(width) if cmfc else nn.Identity() for _ in range(depth))
         self.fusions = nn.ModuleList(FFB(width) if ffb else _Mean() for _ in range(depth))
         self.decoder = nn.ModuleList(Conv3x3(width, width, 0.2) for _ in range(depth))
-        self.note_initial_weights()
+        record_random_weights(self)
 
-    def forward(self, ir: Tensor, vi: Tensor, *, settle: Settle | None = None) -> Tensor:
-        return self._picture(self._decode(self._encode(ir, vi, None, settle)), ir, vi)
+    def forward(self, ir: Tensor, vi: Tensor, *, statistics_hook: StatisticsHook | None = None, settle=None) -> Tensor:  # type: ignore  # noqa
+        """Fuses two (N, 1, H, W) images on 0-1 into a third. `statistics_hook` goes to each attention block."""
+        return self._picture(self._decode(self._encode(ir, vi, None, statistics_hook or settle)), ir, vi)
 
-    def footprint(self) -> Footprint:
+    @property
+    def fusion_spec(self) -> ModelSpec:
+        """Its halo, memory and attention rounds, worked out from the blocks that it holds now."""
         depth = len(self.decoder)
         rounds: list[list[nn.Module]] = [[]]
         for correct, fuse in zip(self.corrections, self.fusions, strict=True):
@@ -69,18 +97,31 @@ class BCMFIFuse(FusionModel):
             if isinstance(fuse, FFB):  # its output goes to the decoder alone, so it shares the next CMFC's round
                 rounds[-1].append(fuse)
         # The stem, each stage's HPDCB, 7x7 gate and decoder layer, the last FFB, the head and the interpolation.
-        reach = 1 + depth * (3 + 3 + 1) + 3 + 1 + 1
+        halo = 1 + depth * (3 + 3 + 1) + 3 + 1 + 1
         values = ((depth + 3) * self.width + 16) / self.shrink**2 + 8
-        return Footprint(reach * self.shrink, self.shrink, values, tuple(tuple(blocks) for blocks in rounds if blocks))
+        attention = tuple(tuple(blocks) for blocks in rounds if blocks)
+        return ModelSpec(1, halo * self.shrink, self.shrink, values, attention, self.float16_safe)
 
     def trace(self, ir: Tensor, vi: Tensor) -> Trace:
-        """The fused image, with the features that the triplet and reconstruction losses need."""
+        """`(fused, decoded, stages)`: the picture, with the features for the reconstruction and triplet losses.
+
+        `decoded` is (N, width, H, W), for `pyfuse.nn.FR` heads. `stages` holds, for each stage, the output of FFB and
+        the two of CMFC, each of that shape. With `shrink`, the features have a pixel for each block.
+
+        >>> import torch
+        >>> from pyfuse.models import BCMFIFuse
+        >>> fused, decoded, stages = BCMFIFuse(width=4, depth=2).trace(*torch.rand(2, 1, 1, 8, 8))
+        >>> tuple(decoded.shape), len(stages)
+        ((1, 4, 8, 8), 2)
+        """
         stages: Stages = []
         decoded = self._decode(self._encode(ir, vi, stages))
         return Trace(self._picture(decoded, ir, vi), decoded, stages)
 
-    def _encode(self, ir: Tensor, vi: Tensor, stages: Stages | None, settle: Settle | None = None) -> list[Tensor]:
-        self.check_sources(ir, vi)
+    def _encode(
+        self, ir: Tensor, vi: Tensor, stages: Stages | None, hook: StatisticsHook | None = None
+    ) -> list[Tensor]:
+        check_sources(ir, vi, 1)
         if self.shrink > 1:
             ir, vi = block_means(ir, self.shrink), block_means(vi, self.shrink)
         ir, vi = self.ir_stem(ir), self.vi_stem(vi)
@@ -88,22 +129,23 @@ class BCMFIFuse(FusionModel):
         for extract_ir, extract_vi, correct, fuse in zip(
             self.ir_stream, self.vi_stream, self.corrections, self.fusions, strict=True
         ):
-            # One statement a map, so that each is freed as soon as the next exists.
-            if passable(extract_ir, HPDCB) and passable(extract_vi, HPDCB) and passable(correct, CMFC):
+            # Each map is rebound in a statement of its own, so that the old one is freed before the next is made.
+            if can_bypass(extract_ir, HPDCB) and can_bypass(extract_vi, HPDCB) and can_bypass(correct, CMFC):
                 ir, ir_pools = extract_ir.pooled(ir)
                 vi, vi_pools = extract_vi.pooled(vi)
-                gates = correct.gates(ir, vi, settle, (ir_pools, vi_pools))
+                gates = correct.gates(ir, vi, hook, (ir_pools, vi_pools))
                 ir, ir_pools = pooled_gate(ir, *gates)
                 vi, vi_pools = pooled_gate(vi, *gates)
-                poolings = None if hooked(fuse) else (ir_pools, vi_pools)
+                poolings = None if has_hooks(fuse) else (ir_pools, vi_pools)
             else:
                 ir = extract_ir(ir)
                 vi = extract_vi(vi)
-                ir, vi = correct(ir, vi, settle=settle) if isinstance(correct, CMFC) else (ir, vi)
+                ir, vi = correct(ir, vi, statistics_hook=hook) if isinstance(correct, CMFC) else (ir, vi)
                 poolings = None
-            fusions.append(fuse(ir, vi, settle=settle, poolings=poolings) if isinstance(fuse, FFB) else fuse(ir, vi))
+            merged = fuse(ir, vi, statistics_hook=hook, poolings=poolings) if isinstance(fuse, FFB) else fuse(ir, vi)
+            fusions.append(merged)
             if stages is not None:
-                stages.append((fusions[-1], ir, vi))
+                stages.append((merged, ir, vi))
         return fusions
 
     def _decode(self, fusions: list[Tensor]) -> Tensor:

@@ -1,4 +1,7 @@
-"""BCMFIFuse's cross-modal attention. Each block pools, turns the poolings into gates, and applies them."""
+"""BCMFIFuse's cross-modal attention, in two steps: compute a picture's global statistics, then apply local gates.
+
+A `statistics_hook` stands between the two. Tiles use it to attend to the whole picture, and video to recent frames.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -17,100 +20,151 @@ from pyfuse.ops.spatial_attention import combined, spatial_attention
 
 
 class Statistics(NamedTuple):
-    """All that a block learns from the picture as a whole. Given these, it is local."""
+    """All that a block takes from the picture as a whole, in float32. Given these, it is local."""
 
     mean: Tensor
-    """Of each channel of both maps, (2, N, C)."""
-    peak: Tensor
-    """Likewise."""
-    partition: Tensor
-    """What the spatial softmax divides by: the mean of exp(z), (N, G, 1, 1)."""
+    """Per-channel mean of the infrared map and of the visible one, shape (2, N, C)."""
+    max: Tensor
+    """Per-channel max of both maps, shape (2, N, C)."""
+    mean_exp: Tensor
+    """The spatial softmax's denominator, mean(exp(z)), for each of the G spatial gates, shape (N, G, 1, 1)."""
+
+    @property
+    def peak(self) -> Tensor:  # SHIM
+        return self.max
+
+    @property
+    def partition(self) -> Tensor:  # SHIM
+        return self.mean_exp
 
 
 Region = tuple[slice, slice]
-"""Rows and columns."""
-Measure = Callable[[Region | None], Statistics]
-"""The statistics of a region of a block's input, or of all of it."""
-Settle = Callable[[nn.Module, Measure], Statistics]
-"""Chooses the statistics that a block attends to: those of a larger picture, say, or of the last few frames."""
-Both = tuple[Poolings, Poolings]
-"""Of the infrared map and of the visible one."""
+"""Rows and columns of a feature map."""
+ComputeStatistics = Callable[[Region | None], Statistics]
+"""Computes the statistics of a region of a block's input, or with None of all of it."""
+StatisticsHook = Callable[[nn.Module, ComputeStatistics], Statistics]
+"""Given a block and a way to compute its statistics, returns those that it is to attend to."""
+PairPoolings = tuple[Poolings, Poolings]
+"""The means and maxima of the infrared map and of the visible one."""
+Measure, Settle = ComputeStatistics, StatisticsHook  # SHIM
 
 
-class _Modality(nn.Module):
-    """One modality's gate weights."""
+class _GateWeights(nn.Module):
+    """The layers that turn one modality's poolings into gates."""
 
     def __init__(self, channels: int, spatial_groups: int) -> None:
         super().__init__()
         self.spatial = ConvWeights(2 // spatial_groups, spatial_groups, 7)
         self.mean = LinearWeights(channels, channels)
-        self.peak = LinearWeights(channels, channels)
+        self.peak = LinearWeights(channels, channels)  # on the global max; checkpoints store this name
 
     def forward(self, poolings: Poolings) -> Modality:
         return Modality(poolings, self.mean(), self.peak(), self.spatial())
 
 
 class _Attention(nn.Module):
-    ir: _Modality
-    vi: _Modality
+    def __init__(self, channels: int, spatial_groups: int) -> None:
+        super().__init__()
+        self.ir, self.vi = _GateWeights(channels, spatial_groups), _GateWeights(channels, spatial_groups)
 
     def _gates(
-        self, ir: Tensor, vi: Tensor, settle: Settle | None, poolings: Both | None, per_modality: bool
+        self, ir: Tensor, vi: Tensor, hook: StatisticsHook | None, poolings: PairPoolings | None, per_modality: bool
     ) -> list[Tensor]:
         """A channel gate and a spatial gate: one pair for both maps, or a pair for each."""
         own = poolings or (pool(ir), pool(vi))
         of_ir, of_vi = self.ir(own[0]), self.vi(own[1])
-        if settle is None:
+        if hook is None:
             return attention_gates(of_ir, of_vi, per_modality)
         ir_gate, vi_gate, shared = spatial_attention(own[0].maps, own[1].maps, of_ir.by_position, of_vi.by_position)
-        raised = (ir_gate.float() + vi_gate).exp()
+        exp_z = (ir_gate.float() + vi_gate).exp()
 
-        def measure(region: Region | None) -> Statistics:
+        def compute(region: Region | None) -> Statistics:
             part = (..., *(region or ()))
-            means, peaks, _ = zip(*((pool(ir[part]), pool(vi[part])) if region else own), strict=True)
-            partition = raised[part].mean((2, 3), keepdim=True)
-            return Statistics(torch.stack(means).float(), torch.stack(peaks).float(), partition)
+            means, maxima, _ = zip(*((pool(ir[part]), pool(vi[part])) if region else own), strict=True)
+            mean_exp = exp_z[part].mean((2, 3), keepdim=True)
+            return Statistics(torch.stack(means).float(), torch.stack(maxima).float(), mean_exp)
 
-        mean, peak, partition = settle(self, measure)
-        ir_pools, vi_pools = (Poolings(mean[i].to(p.mean), peak[i].to(p.peak), p.maps) for i, p in enumerate(own))
+        means, maxima, mean_exp = hook(self, compute)
+        ir_pools, vi_pools = (Poolings(means[i].to(p.mean), maxima[i].to(p.peak), p.maps) for i, p in enumerate(own))
         channel = channel_gates(of_ir._replace(poolings=ir_pools), of_vi._replace(poolings=vi_pools), per_modality)
-        return paired(channel, combined(ir_gate, vi_gate, (raised / partition).to(shared)))
+        return paired(channel, combined(ir_gate, vi_gate, (exp_z / mean_exp).to(shared)))
 
 
 class CMFC(_Attention):
-    """Cross-modal feature correction (eqs. 2-5): scales both maps by gates drawn from the two together."""
+    """Cross-modal feature correction: scales both maps by gates drawn from the two together.
+
+        g_P = softmax(sigmoid(conv_ir(P(ir))) + sigmoid(conv_vi(P(vi))))      for P = GAP, GMP, AP, MP
+        ir, vi = g * ir, g * vi                                               with g the mean of the four g_P
+
+    GAP and GMP are the mean and max over positions, before a 1x1 layer and a softmax over channels. AP and MP are the
+    mean and max over channels, before a 7x7 layer and a softmax over positions. The softmax is scaled to mean 1,
+    exp(z) / mean(exp(z)), so that the gates do not shrink with the picture's area. These are eqs. 2-5 of Gao and Liu,
+    "BCMFIFuse", Remote Sensing 16(17), 3136, 2024, which sums the gates.
+
+    >>> import torch
+    >>> from pyfuse.nn import CMFC
+    >>> ir, vi = CMFC(4)(torch.ones(1, 4, 8, 8), torch.full((1, 4, 8, 8), 2.0))
+    >>> round(ir.mean().item(), 4), round(vi.mean().item(), 4)  # the gates average 1
+    (1.0, 2.0)
+    """
 
     def __init__(self, channels: int) -> None:
-        super().__init__()
-        self.ir = _Modality(channels, spatial_groups=2)
-        self.vi = _Modality(channels, spatial_groups=2)
+        super().__init__(channels, spatial_groups=2)
+
+    def forward(
+        self, ir: Tensor, vi: Tensor, *, statistics_hook: StatisticsHook | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Both maps are (N, channels, H, W), in and out. `statistics_hook` may replace the global statistics."""
+        check_alike(ir=ir, vi=vi)
+        channel, spatial = self.gates(ir, vi, statistics_hook)
+        return gate(ir, channel, spatial), gate(vi, channel, spatial)
 
     def gates(
-        self, ir: Tensor, vi: Tensor, settle: Settle | None = None, poolings: Both | None = None
+        self,
+        ir: Tensor,
+        vi: Tensor,
+        statistics_hook: StatisticsHook | None = None,
+        poolings: PairPoolings | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The channel gate (N, C) and the spatial gate (N, 1, H, W), which sum to the mean of eq. 4's four."""
-        channel, spatial = self._gates(ir, vi, settle, poolings, per_modality=False)
+        """A channel gate (N, C) and a spatial gate (N, 1, H, W), whose sum is g. `poolings` spares pooling again."""
+        channel, spatial = self._gates(ir, vi, statistics_hook, poolings, per_modality=False)
         return channel, spatial
-
-    def forward(self, ir: Tensor, vi: Tensor, *, settle: Settle | None = None) -> tuple[Tensor, Tensor]:
-        check_alike(ir=ir, vi=vi)
-        channel, spatial = self.gates(ir, vi, settle)
-        return gate(ir, channel, spatial), gate(vi, channel, spatial)
 
 
 class FFB(_Attention):
-    """Feature fusion block (eqs. 6-8): merges two maps into one, by channel and by position."""
+    """Feature fusion block: merges two maps into one, with attention by channel and by position.
+
+        c_f = sigmoid(relu(conv1x1(GAP(f))) + relu(conv1x1(GMP(f))))      for f = ir, vi, each with its own layers
+        s_f = sigmoid(conv7x7([AP(f), MP(f)]))
+        M(a) = conv1x1([(a_f + softmax(a_ir + a_vi)) * f for f in (ir, vi)])
+        y = (M(c) + M(s)) / 2
+
+    Brackets stack along channels. The poolings and the softmax are those of `CMFC`. These are eqs. 6-8 of Gao and Liu,
+    "BCMFIFuse", Remote Sensing 16(17), 3136, 2024.
+
+    >>> import torch
+    >>> from pyfuse.nn import FFB
+    >>> block, black = FFB(4), torch.zeros(1, 4, 8, 8)
+    >>> biases = (block.by_channel.bias + block.by_position.bias) / 2
+    >>> torch.allclose(block(black, black)[0, :, 0, 0], biases, atol=1e-6)
+    True
+    """
 
     def __init__(self, channels: int) -> None:
-        super().__init__()
-        self.ir = _Modality(channels, spatial_groups=1)
-        self.vi = _Modality(channels, spatial_groups=1)
+        super().__init__(channels, spatial_groups=1)
         self.by_channel = ConvWeights(2 * channels, channels, 1)
         self.by_position = ConvWeights(2 * channels, channels, 1)
 
-    def forward(self, ir: Tensor, vi: Tensor, *, settle: Settle | None = None, poolings: Both | None = None) -> Tensor:
-        """Pass the maps' `poolings` if they are at hand."""
+    def forward(
+        self,
+        ir: Tensor,
+        vi: Tensor,
+        *,
+        statistics_hook: StatisticsHook | None = None,
+        poolings: PairPoolings | None = None,
+    ) -> Tensor:
+        """Both maps and the result are (N, channels, H, W). The keywords are those of `CMFC.gates`."""
         check_alike(ir=ir, vi=vi)
-        ir_channel, ir_spatial, vi_channel, vi_spatial = self._gates(ir, vi, settle, poolings, per_modality=True)
+        ir_channel, ir_spatial, vi_channel, vi_spatial = self._gates(ir, vi, statistics_hook, poolings, True)
         gated = Gated(ir, ir_channel, ir_spatial), Gated(vi, vi_channel, vi_spatial)
         return merge(*gated, self.by_channel(), self.by_position())

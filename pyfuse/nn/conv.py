@@ -1,13 +1,26 @@
-"""Plain 3x3 layers, and the weights of layers that fused ops apply."""
+"""Convolutional blocks, and the weights of layers that fused ops apply."""
 
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
 from torch import Tensor, nn
 
 from pyfuse.errors import InputError
-from pyfuse.nn.hooks import hooked, passable
-from pyfuse.nn.norm import normalise, plain_norm
-from pyfuse.ops.conv3x3 import Conv, conv3x3, normed_conv3x3
+from pyfuse.ops.conv3x3 import Conv, conv3x3
+from pyfuse.ops.hpdcb import DILATIONS, hpdcb, pooled_hpdcb
+from pyfuse.ops.pool import Poolings
+from pyfuse.torch_private import has_global_hooks, has_hooks, own_parameters
+
+Block = TypeVar("Block", bound=nn.Module)
+
+
+def can_bypass(module: nn.Module, kind: type[Block]) -> TypeGuard[Block]:
+    """Whether a fused op may stand in for calling the module: it is no subclass of `kind`, and no hook would run."""
+    return type(module) is kind and not has_hooks(module) and not has_global_hooks()
+
+
+def unit_tanh(x: Tensor) -> Tensor:
+    """tanh mapped to 0-1, `tanh(x) / 2 + 1 / 2`, in fewer passes."""
+    return (x + x).sigmoid_()
 
 
 class _Layer(nn.Module):
@@ -21,9 +34,10 @@ class _Layer(nn.Module):
         assert template.bias is not None
         self.weight, self.bias = template.weight, template.bias
 
-    def weights(self) -> Conv:
-        # A module's attributes are slow to read. Pruning and parametrisations move them out of this table.
-        weight, bias = self._parameters.get("weight"), self._parameters.get("bias")
+    def _weights(self) -> Conv:
+        # A module's attributes are slow to read. Pruning and parametrisations move them out of its parameters.
+        parameters = own_parameters(self)
+        weight, bias = parameters.get("weight"), parameters.get("bias")
         return (self.weight, self.bias) if weight is None or bias is None else (weight, bias)
 
     def extra_repr(self) -> str:
@@ -32,53 +46,83 @@ class _Layer(nn.Module):
 
 
 class _Weights(_Layer):
-    """A layer that a fused op applies. Calling it gives its parameters, after any hook such as pruning's."""
+    """A layer that a fused op applies. Calling it gives its weight and bias, after any hook such as pruning's."""
 
     def __call__(self) -> Conv:
-        return super().__call__() if hooked(self) else self.forward()
+        return super().__call__() if has_hooks(self) else self.forward()
 
-    forward = _Layer.weights
+    forward = _Layer._weights
 
 
 class ConvWeights(_Weights):
+    """The parameters of an `nn.Conv2d`."""
+
     def __init__(self, in_channels: int, out_channels: int, size: int | tuple[int, int]) -> None:
         super().__init__(nn.Conv2d, in_channels, out_channels, size)
 
 
 class LinearWeights(_Weights):
-    """A 1x1 convolution of a global pooling."""
+    """The parameters of an `nn.Linear`, which is a 1x1 convolution of a global pooling."""
 
     def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__(nn.Linear, in_channels, out_channels)
 
 
 class Conv3x3(_Layer):
-    """`leaky_relu(conv(x + skip), slope)` with replicate padding. Slope 0 is a ReLU, and 1 no activation."""
+    """A 3x3 convolution with replicate padding, an optional skip input and a leaky ReLU, as one op.
+
+        y = leaky_relu(conv3x3(x + skip), slope)
+
+    `slope` is the activation's negative slope: 0 is a ReLU, and 1 no activation. `weight` and `bias` have the shapes
+    and the initial values of `nn.Conv2d(in_channels, out_channels, 3)`.
+
+    >>> import torch
+    >>> from pyfuse.nn import Conv3x3
+    >>> layer = Conv3x3(1, 1, slope=0.5)
+    >>> layer.weight.data[:], layer.bias.data[:] = -1, 0
+    >>> layer(torch.ones(1, 1, 1, 2)).tolist()  # nine taps, at the border too
+    [[[[-4.5, -4.5]]]]
+    """
 
     def __init__(self, in_channels: int, out_channels: int, slope: float = 1.0) -> None:
         super().__init__(nn.Conv2d, in_channels, out_channels, 3)
         self.slope = slope
 
     def forward(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
-        return conv3x3(x, *self.weights(), self.slope, skip)
+        """`x` and `skip` are (N, in_channels, H, W), and the result (N, out_channels, H, W)."""
+        return conv3x3(x, *self._weights(), self.slope, skip)
 
 
-class ConvNorm(nn.Module):
-    """A 3x3 convolution, batch norm and an optional ReLU. In eval mode they are one op."""
+class HPDCB(nn.Module):
+    """Hybrid pyramid dilated convolution block: three dilated separable branches and a 3x3 layer, summed.
 
-    def __init__(self, in_channels: int, out_channels: int, relu: bool = True) -> None:
+        y = relu(conv3x3(x)) + sum over d = 1, 2, 3 of relu(conv3x1_d(relu(conv1x3_d(x))))
+
+    d is the dilation, and all seven convolutions pad by replication. This is eq. 1 of Gao and Liu, "BCMFIFuse",
+    Remote Sensing 16(17), 3136, 2024.
+
+    >>> import torch
+    >>> from pyfuse.nn import HPDCB
+    >>> block = HPDCB(1, 1)
+    >>> for name, parameter in block.named_parameters():
+    ...     parameter.data[:] = name.endswith("weight")
+    >>> block(torch.ones(1, 1, 8, 8)).mean().item()  # four branches of nine taps
+    36.0
+    """
+
+    def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__()
-        self.conv = Conv3x3(in_channels, out_channels)
-        self.norm = nn.BatchNorm2d(out_channels)
-        self.relu = relu
+        self.rows = nn.ModuleList(ConvWeights(in_channels, out_channels, (1, 3)) for _ in DILATIONS)
+        self.columns = nn.ModuleList(ConvWeights(out_channels, out_channels, (3, 1)) for _ in DILATIONS)
+        self.square = ConvWeights(in_channels, out_channels, 3)
 
-    def forward(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
-        conv, norm = self.conv, self.norm
-        if passable(conv, Conv3x3) and conv.slope == 1 and not norm.training and (tensors := plain_norm(norm)):
-            return normed_conv3x3(x, conv.weights(), tensors, norm.eps, self.relu, skip)
-        return normalise(norm, conv(x, skip), self.relu)
+    def forward(self, x: Tensor) -> Tensor:
+        """(N, in_channels, H, W) to (N, out_channels, H, W)."""
+        return hpdcb(x, *self._weights())
 
+    def pooled(self, x: Tensor) -> tuple[Tensor, Poolings]:
+        """The same, with the result's means and maxima for `CMFC.gates`. The block's own hooks do not run."""
+        return pooled_hpdcb(x, *self._weights())
 
-def unit_tanh(x: Tensor) -> Tensor:
-    """tanh mapped to 0-1, `tanh(x) / 2 + 1 / 2`, in fewer passes."""
-    return (x + x).sigmoid_()
+    def _weights(self) -> tuple[list[Conv], list[Conv], Conv]:
+        return [conv() for conv in self.rows], [conv() for conv in self.columns], self.square()

@@ -1,0 +1,225 @@
+"""Whole networks as ONNX or as torch.export programs, which run without pyfuse: writing them, and opening them."""
+
+import copy
+import io
+import os
+import warnings
+import zipfile
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+
+from pyfuse.errors import InputError, PyfuseError, needs_extra
+from pyfuse.io import OutputGuard, atomic_path
+from pyfuse.models.checkpoint import one_line
+from pyfuse.models.registry import (
+    EXPORT_LOADERS,
+    ModelSource,
+    ModelSpec,
+    PathLike,
+    model_files,
+    resolve_model,
+    spec_of,
+    split_output,
+)
+from pyfuse.ops import use_backend
+from pyfuse.torch_private import size_oblivious_tracing, unwrap
+
+OPSET = 18
+TOLERANCE = 0.25 / 255
+# Batch, height and width. The checked ones are an even and an odd size, and differ in all three from the traced one.
+CHECKED_SHAPES = ((1, 64, 96), (3, 75, 51))
+_TRACED_SHAPE = (2, 45, 67)
+_AXES = {0: "batch", 2: "height", 3: "width"}
+
+# By these marks a later export knows that it may replace a file.
+_ONNX_IR_VERSION = 8  # the oldest that has the opset, so that older runtimes open the file
+_ONNX_OPENING = f"\x08{_ONNX_IR_VERSION:c}\x12\x06pyfuse"
+_PROGRAM_MARK = "written-by-pyfuse"
+
+
+def export_model(
+    model: ModelSource, output: PathLike, *, weights: PathLike | None = None, overwrite: bool = False
+) -> float:
+    """Writes `model(ir, vi)` in float32, for any batch and size, to an `.onnx` or a `.pt2` file.
+
+    `model` is a module, or with `weights` anything that `load_model` takes. Only its picture is exported, without
+    further features. The file appears only once it has been loaded and has matched the model at two sizes. The result
+    is the largest difference seen, on 0-1. Without `overwrite`, only an earlier export is replaced.
+
+    >>> import torch
+    >>> from pyfuse.models import export_model, load_model
+    >>> export_model("max", "max.pt2")
+    0.0
+    >>> load_model("max.pt2")(torch.zeros(1, 1, 4, 6), torch.ones(1, 1, 4, 6)).mean().item()
+    1.0
+    """
+    path = Path(output)
+    if (suffix := path.suffix.lower()) not in _FORMATS:
+        raise InputError("the name must end in .onnx, or in .pt2 for a torch.export program", subject=path)
+    OutputGuard(model_files(model, weights), overwrite=overwrite or _is_our_program(path)).check(path, _ONNX_OPENING)
+    network = unwrap(resolve_model(model, weights, "cpu"))
+    if isinstance(network, ExportedModel):
+        raise InputError("is already an export", subject=network.name, remedy="export the model that it came from")
+    network = copy.deepcopy(network).to("cpu", torch.float32).eval().requires_grad_(False)
+    network.register_forward_hook(lambda module, sources, result: split_output(result)[0])
+    serialise, load = _FORMATS[suffix]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r".*(axis name|LeafSpec)")  # torch's remarks to itself
+        try:
+            content = serialise(network)
+        except PyfuseError:
+            raise
+        except Exception as error:  # the tracer's errors, and those of a user's code, have no narrower base
+            cause = f"not written, since torch cannot trace the model for every size ({one_line(error)})"
+            raise PyfuseError(cause, subject=path) from error
+    exported = load(path, content)
+    difference = max(_checked_difference(network, exported, shape, path) for shape in CHECKED_SHAPES)
+    with atomic_path(path) as temporary:
+        temporary.write_bytes(content)
+    return difference
+
+
+class ExportedModel(nn.Module):
+    """An opened export. It has no parameters of its own, and gives its result on the device of its inputs."""
+
+    def __init__(self, name: Path, run: Callable[[Tensor, Tensor], Any], shapes: Sequence[Sequence[Any]]) -> None:
+        super().__init__()
+        # A dimension that the export leaves open is a name or a symbol.
+        channels = [shape[1] if isinstance(shape[1], int) else 1 for shape in shapes if len(shape) == 4]
+        if len(shapes) != 2 or channels not in ([1, 1], [1, 3]):
+            raise InputError(f"must take ir (N, 1, H, W) and vi (N, 1 or 3, H, W), not {shapes}", subject=name)
+        self.name, self.fusion_spec, self._run, self._shape = name, ModelSpec(channels[1]), run, shapes[1]
+
+    def forward(self, ir: Tensor, vi: Tensor) -> Tensor:
+        try:
+            return split_output(self._run(ir, vi))[0]
+        except Exception as error:  # ONNX Runtime's errors have no narrower base
+            cause = f"takes {self._shape}, and fails on {tuple(vi.shape)} ({one_line(error)})"
+            raise InputError(cause, subject=self.name) from error
+
+
+def _trace(network: nn.Module) -> ExportedProgram:
+    axes = dict.fromkeys(_AXES, Dim.DYNAMIC)
+    # Unless it ignores the example's sizes, the tracer notes whether they divide by a model's `shrink`, and the
+    # program refuses pictures of the other kind.
+    with use_backend("reference"), size_oblivious_tracing():
+        program = torch.export.export(network, _sources(network, _TRACED_SHAPE), dynamic_shapes=(axes, axes))
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # it holds this machine's paths
+    return program
+
+
+def _as_program(network: nn.Module) -> bytes:
+    buffer = io.BytesIO()
+    torch.export.save(_trace(network), buffer, extra_files={_PROGRAM_MARK: ""})
+    return buffer.getvalue()
+
+
+def _load_program(path: Path, content: bytes | None = None) -> ExportedModel:
+    from torch.export.passes import move_to_device_pass
+
+    if not content and not zipfile.is_zipfile(path):  # torch would log a traceback before it raised
+        raise InputError("not a torch.export program", subject=path)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r".*(LeafSpec|buffer is not writable)")  # torch's remarks to itself
+            program = torch.export.load(io.BytesIO(content or path.read_bytes()))
+    except Exception as error:  # a damaged archive can raise anything
+        raise InputError(f"not a program that this torch can read ({one_line(error)})", subject=path) from error
+    inputs = [node.meta.get("val") for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
+    shapes = [tuple(getattr(example, "shape", ())) for example in inputs]
+
+    @cache
+    def on(device: torch.device) -> nn.Module:  # a program names its device in its operators, which `to` would miss
+        return move_to_device_pass(copy.deepcopy(program) if device.type != "cpu" else program, device).module()
+
+    return ExportedModel(path, lambda ir, vi: on(vi.device)(ir.to(inputs[0].dtype), vi.to(inputs[1].dtype)), shapes)
+
+
+def _onnxruntime() -> Any:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # or ONNX Runtime reports its use over the network
+    with needs_extra("export", "ONNX"):
+        import onnxruntime
+    onnxruntime.disable_telemetry_events()  # in case it was imported earlier
+    return onnxruntime
+
+
+def _as_onnx(network: nn.Module) -> bytes:
+    _onnxruntime()  # before the exporter can import it with its telemetry on
+    with needs_extra("export", "ONNX export"):
+        import onnx
+        import onnxscript  # noqa: F401 (torch's exporter runs on it)
+
+    exported = torch.onnx.export(
+        _trace(network),
+        input_names=["ir", "vi"],
+        output_names=["fused"],
+        dynamic_shapes=(_AXES, _AXES),
+        opset_version=OPSET,
+        verbose=False,
+    )
+    assert exported is not None
+    proto = exported.model_proto
+    graph = proto.graph
+    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
+        part.ClearField("metadata_props")  # the exporter's notes are larger than the weights, and need a newer format
+    proto.ir_version, proto.producer_name, proto.producer_version = _ONNX_IR_VERSION, "pyfuse", ""
+    onnx.checker.check_model(proto)
+    return bytes(proto.SerializeToString())
+
+
+def _load_onnx(path: Path, content: bytes | None = None) -> ExportedModel:
+    runtime = _onnxruntime()
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 4  # its errors are raised, and need not be printed as well
+    try:  # by path, since larger models keep their weights in a file beside it
+        session = runtime.InferenceSession(content or str(path), options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # ONNX Runtime's errors have no narrower base
+        raise InputError(f"ONNX Runtime cannot open it ({one_line(error)})", subject=path) from error
+    inputs = sorted(session.get_inputs(), key=lambda x: x.name != "ir")
+
+    def run(*sources: Tensor) -> Tensor:
+        feed = {
+            given.name: x.detach().to("cpu", torch.half if "float16" in given.type else torch.float).numpy()
+            for given, x in zip(inputs, sources, strict=True)
+        }
+        return torch.from_numpy(session.run(None, feed)[0]).to(sources[1])
+
+    return ExportedModel(path, run, [tuple(given.shape) for given in inputs])
+
+
+_FORMATS = {".onnx": (_as_onnx, _load_onnx), ".pt2": (_as_program, _load_program)}
+EXPORT_LOADERS.update({suffix: load for suffix, (_, load) in _FORMATS.items()})
+
+
+def _checked_difference(network: nn.Module, exported: nn.Module, shape: tuple[int, int, int], path: Path) -> float:
+    sources = _sources(network, shape)
+    failure = f"not written, since at {shape[2]}x{shape[1]} pixels the exported model"
+    try:
+        difference = (exported(*sources) - network(*sources)).abs().max().item()
+    except (InputError, RuntimeError) as error:
+        raise PyfuseError(f"{failure} fails ({one_line(error.__cause__ or error)})", subject=path) from error
+    if not difference <= TOLERANCE:
+        raise PyfuseError(f"{failure} differs from the original by {difference * 255:.2g} grey levels", subject=path)
+    return difference
+
+
+def _sources(network: nn.Module, shape: tuple[int, int, int]) -> tuple[Tensor, ...]:
+    batch, *size = shape
+    seed = torch.Generator().manual_seed(0)
+    return tuple(torch.rand(batch, channels, *size, generator=seed) for channels in (1, spec_of(network).channels))
+
+
+def _is_our_program(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return any(name.endswith(f"/extra/{_PROGRAM_MARK}") for name in archive.namelist())
+    except (OSError, zipfile.BadZipFile):
+        return False
