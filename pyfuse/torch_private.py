@@ -1,6 +1,6 @@
 """Every private name of torch's that pyfuse uses. Each has a slower stand-in, for a release of torch that drops it."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pkgutil import resolve_name
 from typing import Any, TypeVar
@@ -27,6 +27,7 @@ _any_global_hook = _find("torch.nn.modules.module:_has_any_global_hook")
 _functorch_active = _find("torch._C:_are_functorch_transforms_active")
 _legacy_batched = _find("torch._C._functorch:is_legacy_batchedtensor")
 _raw_stream = _find("torch._C:_cuda_getCurrentRawStream")
+_foreach_add, _foreach_mul = _find("torch:_foreach_add_"), _find("torch:_foreach_mul_")
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -110,6 +111,24 @@ def is_batched(grad: Tensor) -> bool:
 def cuda_stream(index: int) -> int:
     """The address of torch's current stream on this GPU."""
     return torch.cuda.current_stream(index).cuda_stream if _raw_stream is None else int(_raw_stream(index))
+
+
+def add_each_(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> None:
+    """Adds to each tensor its counterpart, in place and in few launches."""
+    if _foreach_add is not None and tensors:
+        _foreach_add(list(tensors), list(others))
+    else:
+        for tensor, other in zip(tensors, others, strict=True):
+            tensor.add_(other)
+
+
+def scale_each_(tensors: Sequence[Tensor], factor: Tensor) -> None:
+    """Multiplies each tensor by a 0-d one, in place and in few launches."""
+    if _foreach_mul is not None and tensors:
+        _foreach_mul(list(tensors), factor)
+    else:
+        for tensor in tensors:
+            tensor.mul_(factor)
 
 
 def constant_when_compiled(function: Function) -> Function:
