@@ -9,9 +9,9 @@ import numpy as np
 import typer
 from PIL import Image
 
+from pyfuse.alignment import Alignment, estimate_alignment
+from pyfuse.alignment.transform import corner_distance, shift, turning
 from pyfuse.errors import InputError
-from pyfuse.inference.alignment import Alignment, estimate_alignment
-from pyfuse.inference.alignment.geometry import corner_distance, shift, turning
 from pyfuse.io import Pair, find_pairs, read_infrared, read_visible
 
 SIZE = (640, 480)

@@ -1,19 +1,17 @@
 """`pyfuse align`."""
 
 import math
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from pyfuse.cli.options import FalseColour, MaxMegapixels, Overwrite, ThermalAlpha
+from pyfuse.cli.options import Overwrite, ReadFlags
 from pyfuse.cli.terminal import say
-from pyfuse.errors import InputError
+from pyfuse.errors import InputError, about
 
 if TYPE_CHECKING:
-    from pyfuse.inference.alignment import Alignment
-    from pyfuse.io import Pairing
+    from pyfuse.alignment import Alignment
 
 
 def align(
@@ -27,62 +25,55 @@ def align(
     preview: Annotated[
         Path | None, Option(metavar="PICTURE", help="Where to write the preview.  [default: OUTPUT_preview.png]")
     ] = None,
-    false_colour: FalseColour = False,
-    thermal_alpha: ThermalAlpha = False,
-    max_megapixels: MaxMegapixels = None,
     overwrite: Overwrite = False,
+    *,
+    pair: ReadFlags,
 ) -> None:
     """Find how a rig's infrared pictures lie over its visible ones."""
-    from pyfuse.io import OutputGuard, write_image
-    from pyfuse.io.limit import MAX_MEGAPIXELS
+    from pyfuse.io import OutputGuard, Pair, Pairing, find_pairs, write_image
+    from pyfuse.io.picture import MAX_MEGAPIXELS
+    from pyfuse.io.read import check_headers
 
     given = [path for path in (ir, vi, points) if path]
     for path in given:
         path.stat()  # a mistyped name is reported before the wait for torch
     if output.suffix.lower() != ".json":
-        raise InputError(f"{output}: the output's name must end in .json")
-    limit = MAX_MEGAPIXELS if max_megapixels is None else max_megapixels
-    pairing = _pairing(ir, vi, thermal_alpha, limit)
+        raise InputError("the output's name must end in .json", subject=output)
+    if ir.is_dir():
+        pairing = find_pairs(ir, vi, thermal_alpha=pair.thermal_alpha)
+    else:
+        check_headers(ir, vi, pair.given().get("max_megapixels", MAX_MEGAPIXELS))
+        pairing = Pairing([Pair(ir.stem, ir, vi or ir)])
+    for problem in pairing.problems:
+        say(f"Left out {problem}")
     preview = preview or output.with_name(f"{output.stem}_preview.png")
 
-    from pyfuse.inference.alignment import rig
-    from pyfuse.inference.alignment.fitting import kinds_to_try
-    from pyfuse.inference.alignment.preview import draw_preview
-    from pyfuse.inference.alignment.transform import OPENING
+    from pyfuse.alignment import PairOptions, estimate, rig
+    from pyfuse.alignment.transform import OPENING, size_of
 
-    kinds_to_try(kind)
-    read = partial(rig.read_pictures, false_colour=false_colour, thermal_alpha=thermal_alpha, max_megapixels=limit)
+    estimate.kinds_to_try(kind)
+    options = PairOptions(**pair.given())
     guard = OutputGuard([*given, *pairing.files], overwrite=overwrite)
     guard.check(output, OPENING)
     guard.claim(preview)
     pairs = rig.spread(pairing.pairs)
+    infrared, visible = rig.read_pictures(pairs[0], options)
     if points:
-        alignment, misses = rig.align_points(points, *read(pairs[0]), kind)
-        source = f"{len(misses)} points, the worst {misses.max():.1f} visible pixels off"
+        rows = rig.read_points(points)
+        with about(points):
+            alignment = estimate.alignment_from_points(rows, size_of(infrared.shape), size_of(visible.shape), kind)
+        source = f"{len(rows)} points, the worst {estimate.misses(alignment.matrix, rows).max():.1f} visible pixels off"
     else:
-        alignment = rig.align_pairs(pairs, read, kind)
+        alignment = rig.align_pairs(pairs, options, kind)
         source = f"{len(pairs)} of {len(pairing.pairs)} pairs" if ir.is_dir() else "one pair"
-    write_image(preview, draw_preview(alignment, *read(pairs[0])))
+    write_image(preview, rig.draw_preview(alignment, infrared, visible))
     alignment.save(output)
     say(f"From {source}: {_described(alignment)}")
     say(f"Wrote {output}; check it in {preview}")
 
 
-def _pairing(ir: Path, vi: Path | None, thermal_alpha: bool, limit: float) -> "Pairing":
-    from pyfuse.io import Pair, Pairing, find_pairs, find_pairs_and_bundles
-    from pyfuse.io.bundles import check_headers
-
-    if not ir.is_dir():
-        check_headers(ir, vi, limit)
-        return Pairing([Pair(ir.stem, ir, vi or ir)])
-    pairing = find_pairs(ir, vi) if vi else find_pairs_and_bundles(ir, thermal_alpha)
-    for problem in pairing.problems:
-        say(f"Left out {problem}")
-    return pairing
-
-
 def _described(alignment: "Alignment") -> str:
-    from pyfuse.inference.alignment.geometry import corners, magnification, project
+    from pyfuse.alignment.transform import corners, magnification, project
 
     outline = project(alignment.matrix, corners(alignment.ir_size))
     across, down = magnification(alignment.matrix, alignment.ir_size)

@@ -111,7 +111,7 @@ def _fuse_folder(
     if vi or split:
         pairing = find_pairs(root, vi, split=split)
     else:
-        pairing = find_pairs_and_bundles(root, settings["thermal_alpha"])
+        pairing = find_pairs_and_bundles(root, thermal_alpha=settings["thermal_alpha"])
     problems, notes = ([], []) if rank.number else (pairing.problems, pairing.passed_over)
     for problem in problems:
         report(problem)

@@ -12,7 +12,7 @@ from torch import nn
 from pyfuse.errors import InputError
 from pyfuse.inference.options import FuseOptions
 from pyfuse.io.decode import decode_picture
-from pyfuse.io.metadata import result_mark
+from pyfuse.io.write import result_mark
 from pyfuse.models.checkpoint import ARCHITECTURES
 
 _DIGITS = 32  # as EXIF's ImageUniqueID has

@@ -33,7 +33,7 @@ class Sources(NamedTuple):
 
 
 def read_sources(ir: ImageSource, vi: ImageSource | None, model: nn.Module, options: FuseOptions) -> Sources:
-    bundle = load_bundle(ir, vi, options.thermal_alpha, options.max_megapixels)
+    bundle = load_bundle(ir, vi, options.thermal_alpha, options.max_megapixels, options.false_colour)
     name = " and ".join(dict.fromkeys((bundle.ir.name, bundle.vi.name)))
     samples = infrared_samples(bundle.ir, options.false_colour, options.max_megapixels)
     visible, metadata, recorded = visible_samples(bundle.vi), bundle.vi.metadata, bundle.matrix

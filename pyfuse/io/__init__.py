@@ -1,26 +1,41 @@
-"""Pictures and folders of pairs, in and out. Nothing here knows a model or imports torch."""
+"""Pictures, pairs and folders of pairs, in and out. Nothing here knows a model or imports torch."""
 
-from pyfuse.io.atomic import atomic_path
-from pyfuse.io.bundles import find_pairs_and_bundles
-from pyfuse.io.colour import luma, shift_luma
-from pyfuse.io.guard import OutputGuard
-from pyfuse.io.pairing import Pair, Pairing, find_pairs
-from pyfuse.io.read import ImageSource, is_unit_range, read_infrared, read_pair, read_visible
-from pyfuse.io.write import write_image
+from pyfuse.io.pair_names import Pair, Pairing
+from pyfuse.io.pairing import find_pairs
+from pyfuse.io.picture import LoadedPair, Picture, luma
+from pyfuse.io.picture import is_unit_range as is_unit_range  # OLD
+from pyfuse.io.picture import shift_luma as shift_luma  # OLD
+from pyfuse.io.read import (
+    ImageSource,
+    load_infrared,
+    load_pair,
+    load_picture,
+    load_visible,
+    read_infrared,
+    read_visible,
+    register_reader,
+)
+from pyfuse.io.read import read_pair as read_pair  # OLD
+from pyfuse.io.write import OutputGuard, atomic_path, write_image
+
+find_pairs_and_bundles = find_pairs  # its name in release 0.1.0
 
 __all__ = [
     "ImageSource",
+    "LoadedPair",
     "OutputGuard",
     "Pair",
     "Pairing",
+    "Picture",
     "atomic_path",
     "find_pairs",
-    "find_pairs_and_bundles",
-    "is_unit_range",
+    "load_infrared",
+    "load_pair",
+    "load_picture",
+    "load_visible",
     "luma",
     "read_infrared",
-    "read_pair",
     "read_visible",
-    "shift_luma",
+    "register_reader",
     "write_image",
 ]

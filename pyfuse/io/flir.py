@@ -6,48 +6,57 @@ The JPEG's APP1 segments join to an FFF file, which is a header, an index of 32-
 import io
 import math
 import struct
-from typing import NamedTuple
+from typing import BinaryIO
 
 import numpy as np
 from PIL import Image
 
-from pyfuse.io.decode import Decoded, decoding, upright
-from pyfuse.io.limit import check_size
+from pyfuse.errors import InputError
+from pyfuse.io.formats import Contents, check_size, image_contents, orientation_of, upright
+from pyfuse.io.metadata import Metadata
+from pyfuse.io.picture import Picture
 
-_SEGMENT_HEADER = 8  # "FLIR\0", 1, this segment's number, and the last one's
+_SEGMENT_MAGIC = b"FLIR\0"
+_SEGMENT_HEADER = 8  # the magic, 1, this segment's number, and the last one's
 _ENTRY_SIZE = 32
 _PICTURE_HEADER = 32
 _COUNTS, _PHOTO, _PICTURE_IN_PICTURE = 0x01, 0x0E, 0x2A
 _PNG_MAGIC = b"\x89PNG"
 
 
-class Radiometric(NamedTuple):
-    counts: np.ndarray  # uint16 (H, W)
-    photo: np.ndarray | None  # uint8 (H, W, 3)
-    matrix: np.ndarray | None  # 3x3, from a pixel of the counts to one of the photo
-
-
-def read_radiometric(picture: Decoded, max_megapixels: float) -> Radiometric | None:
-    """What the file holds besides its coloured picture, upright; None if that includes no counts."""
-    if not picture.flir_segments:
+def open_flir(file: BinaryIO | Image.Image, max_megapixels: float) -> Contents | None:
+    """None for any other JPEG."""
+    image = file if isinstance(file, Image.Image) else Image.open(file)
+    segments = [data for _, data in getattr(image, "applist", ()) if data.startswith(_SEGMENT_MAGIC)]
+    if not segments:
         return None
-    with decoding(f"{picture.name}: its FLIR data", max_megapixels):
-        records, order = _records(picture.flir_segments)
+    shown, turn = image_contents(image), orientation_of(image)
+
+    def infrared() -> Picture:
+        records = _records(segments)
         if _COUNTS not in records:
-            return None
-        counts = _counts(records[_COUNTS], picture.name, max_megapixels)
-        photo = _photo(records[_PHOTO], picture.name, max_megapixels) if _PHOTO in records else None
-        matrix = None
-        if photo is not None and _PICTURE_IN_PICTURE in records:
-            matrix = _placement(records[_PICTURE_IN_PICTURE], order, counts, photo, picture.orientation)
-    turned = None if photo is None else upright(photo, picture.orientation)
-    return Radiometric(upright(counts, picture.orientation), turned, matrix)
+            return shown.picture()
+        return Picture(upright(_counts(records[_COUNTS], max_megapixels), turn), "counts")
+
+    def pair() -> tuple[Picture, Picture, np.ndarray | None]:
+        records = _records(segments)
+        if _COUNTS not in records:
+            raise InputError("is a file with one picture, so the visible file must follow it")
+        if _PHOTO not in records or (photo := _photo(records[_PHOTO], max_megapixels)) is None:
+            raise InputError("holds raw counts but no readable photo, so the visible file must follow it")
+        counts, placement = _counts(records[_COUNTS], max_megapixels), None
+        if _PICTURE_IN_PICTURE in records:
+            placement = _placement(records[_PICTURE_IN_PICTURE], _byte_order(records[_COUNTS]), counts, photo, turn)
+        visible = Picture(upright(photo, turn), metadata=lambda: Metadata.of(image.getexif()))
+        return Picture(upright(counts, turn), "counts"), visible, placement
+
+    return shown._replace(infrared=infrared, pair=pair)
 
 
-def _records(segments: tuple[bytes, ...]) -> tuple[dict[int, memoryview], str]:
-    """The first record of each type, and their byte order, which need not be the index's."""
+def _records(segments: list[bytes]) -> dict[int, memoryview]:
+    """The first record of each type. Their byte order need not be the index's."""
     if sorted(segment[6] for segment in segments) != list(range(segments[0][7] + 1)):
-        raise ValueError("a segment is missing")
+        raise ValueError("a segment of its FLIR data is missing")
     data = memoryview(b"".join(segment[_SEGMENT_HEADER:] for segment in sorted(segments, key=lambda part: part[6])))
     order = ">" if 100 <= struct.unpack_from(">I", data, 20)[0] < 200 else "<"  # by the format's version
     index, count = struct.unpack_from(f"{order}II", data, 24)
@@ -56,38 +65,38 @@ def _records(segments: tuple[bytes, ...]) -> tuple[dict[int, memoryview], str]:
         kind, start, length = struct.unpack_from(f"{order}H10xII", data, entry)
         if kind in (_COUNTS, _PHOTO, _PICTURE_IN_PICTURE):
             if start + length > len(data):
-                raise ValueError("a record is cut short")
+                raise ValueError("a record of its FLIR data is cut short")
             records.setdefault(kind, data[start : start + length])
-    return records, _byte_order(records[_COUNTS]) if _COUNTS in records else order
+    return records
 
 
 def _byte_order(record: memoryview) -> str:
     return "<" if record[0] else ">"  # it opens with a small 16-bit number
 
 
-def _counts(record: memoryview, name: str, max_megapixels: float) -> np.ndarray:
+def _counts(record: memoryview, max_megapixels: float) -> np.ndarray:
     order, body = _byte_order(record), record[_PICTURE_HEADER:]
     width, height = struct.unpack_from(f"{order}HH", record, 2)
     if body[:4] != _PNG_MAGIC:
         return np.frombuffer(body, f"{order}u2", width * height).reshape(height, width).astype(np.uint16)
-    counts = np.asarray(_open(body, name, max_megapixels)).astype(np.uint16).reshape(height, width)
+    counts = np.asarray(_open(body, max_megapixels)).astype(np.uint16).reshape(height, width)
     # Most cameras, but not all, put little-endian samples in the big-endian PNG. The wrong order is noise.
     return min(counts.byteswap(), counts, key=lambda values: np.abs(np.diff(values.astype(np.int32))).sum())
 
 
-def _photo(record: memoryview, name: str, max_megapixels: float) -> np.ndarray | None:
+def _photo(record: memoryview, max_megapixels: float) -> np.ndarray | None:
     body = record[_PICTURE_HEADER:]
     if body[:4] != _PNG_MAGIC and body[:2] != b"\xff\xd8":
         return None  # an undocumented packing
-    image = _open(body, name, max_megapixels)
+    image = _open(body, max_megapixels)
     if image.format == "PNG" and image.mode == "RGB":  # whose channels are really Y, Cb and Cr
         image = Image.merge("YCbCr", image.split())
     return np.asarray(image.convert("RGB"))
 
 
-def _open(data: memoryview, name: str, max_megapixels: float) -> Image.Image:
+def _open(data: memoryview, max_megapixels: float) -> Image.Image:
     image = Image.open(io.BytesIO(data), formats=("PNG", "JPEG"))
-    check_size(name, *image.size, max_megapixels)
+    check_size(*image.size, max_megapixels)
     return image
 
 

@@ -1,4 +1,4 @@
-"""The EXIF, GPS and GeoTIFF tags that a result takes over from the visible file, and the marks that it adds."""
+"""The EXIF, GPS and GeoTIFF tags that a result takes over from the visible file."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,8 +9,6 @@ import tifffile
 from PIL import Image
 from PIL.ExifTags import IFD, Base
 from PIL.TiffImagePlugin import ImageFileDirectory_v2
-
-from pyfuse.io.limit import pillow_limit
 
 Tags = dict[int, Any]
 
@@ -63,17 +61,6 @@ class Metadata:
             if tags:
                 exif[pointer] = tags
         return exif
-
-
-def result_mark(path: Path) -> str | None:
-    """None unless pyfuse wrote this picture; else the fingerprint that it was given, or "". Reads only the header."""
-    # Whatever Pillow cannot read, pyfuse did not write.
-    with suppress(Exception), pillow_limit(str(path), float("inf")), Image.open(path) as image:
-        if image.format == "TIFF" or "exif" in image.info:  # in search of more, Pillow would decode a PNG
-            exif = image.getexif()
-            if exif.get(Base.Software) == SOFTWARE:
-                return exif.get_ifd(IFD.Exif).get(Base.ImageUniqueID, "")
-    return None
 
 
 def is_geotiff(path: Path) -> bool:

@@ -1,142 +1,364 @@
-"""Turn files, PIL images and arrays into the float32 0-1 pictures that models take."""
+"""The one way to read a pair or a picture, over a table of readers that users can extend."""
 
 import os
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image
 
-from pyfuse.errors import InputError
-from pyfuse.io.colour import bands, is_grey, luma, to_unit
-from pyfuse.io.decode import Decoded, check_shape, decode_picture
-from pyfuse.io.flir import read_radiometric
-from pyfuse.io.hints import HintedError, without_hints
-from pyfuse.io.limit import MAX_MEGAPIXELS
-from pyfuse.io.thermal import Window, apply_window, find_window
+from pyfuse.errors import InputError, PyfuseError, about
+from pyfuse.io.flir import open_flir
+from pyfuse.io.formats import Contents, check_size, image_contents, open_npy, open_pillow, open_tiff, pillow_limit
+from pyfuse.io.mfnet import split_channels
+from pyfuse.io.picture import (
+    MAX_MEGAPIXELS,
+    LoadedPair,
+    Picture,
+    bands,
+    check_picture,
+    check_shape,
+    is_grey,
+    is_unit_range,
+    luma,
+    to_unit,
+    white_level,
+)
+from pyfuse.io.thermal import Window
 
-ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray
+ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray | Picture
+Decoder = TypeVar("Decoder", bound=Callable[[Path], Any])
 
-_ROUNDING_SLACK = 1 / 255
 # JPEG's chroma noise stays under this spread between channels; a logo stays under this share of pixels.
 _COLOUR_SPREAD = 1 / 8
 _COLOUR_SHARE = 0.005
-_FAR = 5  # in spans of a window
+_ONE_PICTURE = "is a file with one picture, so the visible file must follow it"
 
 
-class Intensities(NamedTuple):
-    """Infrared samples in the file's own units."""
+class Reader(NamedTuple):
+    """One file format."""
 
-    values: np.ndarray  # (H, W), with NaN where data is missing
-    eight_bit: bool = False
-
-    def scaled(self, window: Window | None = None, black_hot: bool = False) -> np.ndarray:
-        """A new float32 array in 0-1, with hot as 1."""
-        window = window or self.picture_window() or find_window(self.values)
-        return apply_window(self.values, window, black_hot=black_hot)
-
-    def check_window(self, window: Window | None) -> None:
-        """Refuse a window in another unit, such as degrees for counts. A cold frame may well lie below a good one."""
-        if window and (coldest := np.fmin.reduce(self.values, axis=None)) > window[1] + _FAR * (window[1] - window[0]):
-            raise InputError(
-                f"the window of {window[0]:g} to {window[1]:g} is far below the infrared's values, which start at "
-                f"{coldest:g}; give it in the file's own units"
-            )
-
-    def picture_window(self) -> Window | None:
-        """Black and white, if these are a finished picture's levels and not raw data."""
-        if self.eight_bit:
-            return 0, 255
-        if self.values.dtype.kind == "f":
-            values, finite = self.values, np.isfinite(self.values)
-            if is_unit_range(values.min(initial=np.inf, where=finite), values.max(initial=-np.inf, where=finite)):
-                return 0, 1
-        return None
+    suffixes: tuple[str, ...]  # by which its files are found in folders
+    magic: tuple[bytes, ...]  # how its files may start
+    open: Callable[[BinaryIO, float], Contents | None]  # given a file and `max_megapixels`; None passes the file on
 
 
-def read_pair(ir: ImageSource, vi: ImageSource) -> tuple[np.ndarray, np.ndarray]:
-    """Read a registered pair, as `read_infrared` and `read_visible` do, and check that the sizes agree."""
-    infrared, visible = read_infrared(ir), read_visible(vi)
-    if infrared.shape != visible.shape[:2]:
-        raise InputError(
-            f"{_name(ir, 'ir')} is {infrared.shape[1]}x{infrared.shape[0]} but {_name(vi, 'vi')} is "
-            f"{visible.shape[1]}x{visible.shape[0]}; a pair must be registered and of one size"
-        )
-    return infrared, visible
+# A file goes to the first reader that accepts its content, whatever its name.
+READERS = [
+    Reader((".jpg", ".jpeg"), (b"\xff\xd8\xff",), open_flir),
+    Reader((".npy",), (np.lib.format.MAGIC_PREFIX,), open_npy),
+    Reader((".tif", ".tiff"), (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"), open_tiff),
+    Reader((".png", ".jpg", ".jpeg", ".bmp", ".webp", ".gif", ".pgm", ".ppm"), (b"",), open_pillow),
+]
 
 
-@without_hints()
-def read_infrared(source: ImageSource) -> np.ndarray:
-    """Return a new float32 (H, W) array in 0-1.
+def register_reader(
+    *suffixes: str,
+    detect: bytes | Callable[[Path], bool] | None = None,
+    pair: bool = False,
+    size: Callable[[Path], tuple[int, int]] | None = None,
+) -> Callable[[Decoder], Decoder]:
+    """A decorator that teaches every function and command of pyfuse a file format.
 
-    8-bit data and floats within 0-1 keep their levels. Anything else is raw data, and is windowed.
+    The decorated function takes a `Path`. It returns an upright (H, W) or (H, W, channels) array, or a `Picture` to
+    state a unit or a mask. Whatever it raises becomes an InputError that names the file. Later readers go first.
+
+    Args:
+        suffixes: How the files' names end, such as ".toy". Folders are searched for these.
+        detect: The bytes that the files start with, or a function that tells whether a path is in this format.
+            Without it, the suffix decides.
+        pair: Each file holds both pictures. The function then returns `(ir, vi)` or `(ir, vi, placement)`, with the
+            placement as in `LoadedPair`.
+        size: A function that reads (width, height) from a path's header, so that a picture over `max_megapixels` is
+            refused before it is decoded. Without it, the limit is applied afterwards.
+
+    >>> import numpy as np
+    >>> from pyfuse.io import Picture, load_infrared, register_reader
+    >>> @register_reader(".celsius")
+    ... def read_celsius(path):
+    ...     return Picture(np.loadtxt(path, ndmin=2), unit="degrees")
+    >>> np.savetxt("wall.celsius", [[18.5, 21.0]])
+    >>> picture = load_infrared("wall.celsius")
+    >>> picture.unit, picture.pixels.tolist()
+    ('degrees', [[18.5, 21.0]])
     """
-    return infrared_samples(load(source, "ir")).scaled()
+    if not suffixes or not all(
+        isinstance(suffix, str) and Path(f"a{suffix}").suffix == suffix != "" for suffix in suffixes
+    ):
+        raise InputError(f'expected suffixes, as in @register_reader(".toy"), not {suffixes}')
+    endings = tuple(suffix.lower() for suffix in suffixes)
+
+    def register(decode: Decoder) -> Decoder:
+        def open_file(file: BinaryIO, max_megapixels: float) -> Contents | None:
+            path = Path(file.name)
+            if not (detect(path) if callable(detect) else detect or path.suffix.lower() in endings):
+                return None
+            shape = tuple(size(path))[::-1] if size else None
+            if not pair:
+                return Contents(shape, lambda: _as_picture(decode(path)))
+            return Contents(shape, lambda: both(path)[1], lambda: both(path)[0], lambda: both(path))
+
+        def both(path: Path) -> tuple[Picture, Picture, Any]:
+            parts = decode(path)
+            if not (isinstance(parts, tuple | list) and len(parts) in (2, 3)):
+                raise InputError("its reader must return (ir, vi) or (ir, vi, placement)")
+            return _as_picture(parts[0]), _as_picture(parts[1]), parts[2] if len(parts) == 3 else None
+
+        READERS.insert(0, Reader(endings, (detect if isinstance(detect, bytes) else b"",), open_file))
+        return decode
+
+    return register
 
 
-@without_hints()
-def read_visible(source: ImageSource) -> np.ndarray:
-    """Return a new float32 array in 0-1: (H, W, 3) if the picture has colour, else (H, W)."""
-    return to_unit(visible_samples(load(source, "vi")))
+def load_pair(
+    ir: ImageSource,
+    vi: ImageSource | None = None,
+    *,
+    false_colour: bool = False,
+    thermal_alpha: bool = False,
+    max_megapixels: float = MAX_MEGAPIXELS,
+) -> LoadedPair:
+    """Reads an infrared and a visible picture, each at its own size and in its own units.
 
+    Each source is a path, a PIL image, a channels-last array or a `Picture`. Without `vi`, or with one path given
+    twice, `ir` must hold both: a FLIR radiometric JPEG, a picture whose fourth channel is thermal, or a format
+    registered with `pair=True`. `thermal_alpha` takes a fourth channel as thermal even if it looks like transparency.
+    The other options are those of `load_infrared`. Unusable input raises InputError.
 
-def load(source: ImageSource, role: str, max_megapixels: float = MAX_MEGAPIXELS) -> Decoded:
-    """Any source as samples of its own type. One that is no file is named by its `role`."""
-    name = _name(source, role)
-    if isinstance(source, np.ndarray):
-        picture = Decoded(name, source)
-    elif isinstance(source, str | os.PathLike | Image.Image):
-        picture = decode_picture(source, name, max_megapixels)
+    >>> import numpy as np
+    >>> from pyfuse.io import load_pair
+    >>> pair = load_pair(np.array([[[10, 20, 30, 200]]], np.uint8), thermal_alpha=True)
+    >>> pair.ir.pixels.tolist(), pair.vi.pixels.tolist()
+    ([[200]], [[[10, 20, 30]]])
+    """
+    paths = [os.fspath(source) for source in (ir, vi) if isinstance(source, str | os.PathLike)]
+    headers = [_header(path, max_megapixels) for path in paths]  # both, before any time goes on decoding either
+    if vi is None or (len(paths) == 2 and paths[0] == paths[1] and _may_hold_pair(headers[0])):
+        infrared, visible, placement = _unpack(ir, thermal_alpha, max_megapixels)
     else:
-        raise InputError(f"{name}: expected a path, a PIL image or an array, not {type(source).__name__}")
-    if picture.pixels.dtype.kind not in "uif":
-        raise InputError(f"{name}: expected integers or floats, not {picture.pixels.dtype}")
-    check_shape(name, picture.pixels.shape)
-    return picture
+        infrared = load_picture(ir, "ir", max_megapixels=max_megapixels)
+        visible, placement = load_picture(vi, "vi", max_megapixels=max_megapixels), None
+    name = " and ".join(dict.fromkeys((infrared.name, visible.name)))
+    return LoadedPair(name, _as_infrared(infrared, false_colour), _as_visible(visible), placement)
 
 
-def infrared_samples(
-    picture: Decoded, false_colour: bool = False, max_megapixels: float = MAX_MEGAPIXELS
-) -> Intensities:
-    """A radiometric JPEG gives its raw counts. Colour is refused, unless `false_colour` lets its luma stand in."""
-    if radiometric := read_radiometric(picture, max_megapixels):
-        return Intensities(radiometric.counts)
-    pixels = _without_spare_channels(picture.pixels)
-    if pixels.ndim == 3:
-        if not false_colour and _is_coloured(pixels):
-            raise HintedError(
-                f"{picture.name}: the infrared picture is in colour, and false colour is not intensity; export it as "
-                "grey or raw data, and check that infrared is given first",
-                "--false-colour takes its brightness instead",
-            )
-        pixels = np.concatenate([luma(pixels[rows].astype(np.float32)) for rows in bands(pixels)])
-    if picture.no_data is not None and (missing := pixels == picture.no_data).any():
-        pixels = np.where(missing, np.float32(np.nan), pixels)
-    if pixels.dtype.kind == "f" and not np.isfinite(pixels).any():
-        raise InputError(f"{picture.name}: every value is NaN or infinite")
-    return Intensities(pixels, picture.pixels.dtype == np.uint8)
+def load_infrared(
+    source: ImageSource, *, false_colour: bool = False, max_megapixels: float = MAX_MEGAPIXELS
+) -> Picture:
+    """Reads infrared alone, as (H, W) samples in the file's own units. A radiometric JPEG gives its raw counts.
+
+    Unless the reader states a unit, uint8 and floats within 0-1 are "levels", and all else is "counts". If pixels are
+    missing, the samples are floats with NaN or infinity there. Colour is refused, unless `false_colour` lets its luma
+    stand in. A file over `max_megapixels` is refused from its header.
+
+    >>> import numpy as np
+    >>> from pyfuse.io import load_infrared
+    >>> picture = load_infrared(np.array([[291.5, np.nan]]))
+    >>> picture.unit, picture.valid.tolist()
+    ('counts', [[True, False]])
+    """
+    return _as_infrared(load_picture(source, "ir", max_megapixels=max_megapixels), false_colour)
 
 
-def visible_samples(picture: Decoded) -> np.ndarray:
-    """uint8, uint16 or 0-1 floats, possibly the caller's own: (H, W, 3) if the picture has colour, else (H, W)."""
-    pixels = _without_spare_channels(picture.pixels)
-    if pixels.dtype.kind == "u" and pixels.itemsize <= 2:
-        return pixels
-    low, high = pixels.min(), pixels.max()
-    if pixels.dtype.kind == "f" and is_unit_range(low, high):
-        return pixels if low >= 0 and high <= 1 else pixels.clip(0, 1)
-    found = f"values from {low:g} to {high:g}" if np.isfinite([low, high]).all() else "NaN or infinity"
-    raise InputError(
-        f"{picture.name}: a visible picture must be uint8, uint16 or float in 0-1, not {pixels.dtype} with {found}"
-    )
+def load_visible(source: ImageSource, *, max_megapixels: float = MAX_MEGAPIXELS) -> Picture:
+    """Reads a visible picture alone: (H, W, 3) if it has colour, else (H, W). Alpha is dropped.
+
+    Its samples are uint8, uint16 or floats in 0-1, and any others raise InputError. They may share memory with
+    `source`. A file over `max_megapixels` is refused from its header.
+
+    >>> import numpy as np
+    >>> from pyfuse.io import load_visible
+    >>> picture = load_visible(np.full((1, 2, 3), 9, np.uint16))
+    >>> picture.pixels.tolist(), picture.white
+    ([[9, 9]], 65535)
+    """
+    return _as_visible(load_picture(source, "vi", max_megapixels=max_megapixels))
 
 
-def is_unit_range(low: float, high: float) -> bool:
-    """Whether floats with these extremes are a 0-1 picture, give or take rounding. NaN is not."""
-    return bool(low >= -_ROUNDING_SLACK and high <= 1 + _ROUNDING_SLACK)
+def load_picture(source: ImageSource, role: str, *, max_megapixels: float = MAX_MEGAPIXELS) -> Picture:
+    """Reads a picture as it is stored, with all its channels, and upright.
+
+    `role` names a source that is no file in errors. With the role "ir", a file that holds thermal data beside the
+    picture that it shows gives that data. A file over `max_megapixels` is refused from its header.
+
+    >>> from PIL import Image
+    >>> from pyfuse.io import load_picture
+    >>> load_picture(Image.new("RGBA", (1, 1), (1, 2, 3, 4)), "fused").pixels.tolist()
+    [[[1, 2, 3, 4]]]
+    """
+    if isinstance(source, np.ndarray | Picture):
+        return _named(_as_picture(source), _name(source, role))
+    with _opened(source, name := _name(source, role), max_megapixels) as contents:
+        decode = contents.infrared if role == "ir" and contents.infrared else contents.picture
+        return _named(decode(), name, max_megapixels)
+
+
+def read_infrared(
+    source: ImageSource,
+    *,
+    window: Window | None = None,
+    black_hot: bool = False,
+    false_colour: bool = False,
+    max_megapixels: float = MAX_MEGAPIXELS,
+) -> np.ndarray:
+    """Reads infrared as a new float32 (H, W) array in 0-1, with hot as 1.
+
+    8-bit data and floats within 0-1 keep their levels. Anything else is raw data, and is windowed. This is
+    `load_infrared` and then `Picture.scaled`, which explain the options.
+
+    >>> import numpy as np
+    >>> from pyfuse.io import read_infrared
+    >>> read_infrared(np.array([[8000, 8025, 8100]], np.uint16)).tolist()
+    [[0.0, 0.25, 1.0]]
+    """
+    return load_infrared(source, false_colour=false_colour, max_megapixels=max_megapixels).scaled(window, black_hot)
+
+
+def read_visible(source: ImageSource, *, max_megapixels: float = MAX_MEGAPIXELS) -> np.ndarray:
+    """Reads a visible picture as a new float32 array in 0-1: (H, W, 3) if it has colour, else (H, W).
+
+    This is `load_visible`, divided by the value of white.
+
+    >>> from PIL import Image
+    >>> from pyfuse.io import read_visible
+    >>> read_visible(Image.new("RGB", (1, 1), "yellow")).tolist()
+    [[[1.0, 1.0, 0.0]]]
+    """
+    return to_unit(load_visible(source, max_megapixels=max_megapixels).pixels)
+
+
+def check_headers(ir: Path, vi: Path | None, max_megapixels: float) -> None:
+    """Refuses, without decoding, the files that `load_pair` could not take."""
+    if vi and vi.is_dir():
+        raise InputError("is a file, so the visible file must follow it", subject=ir)
+    header = _header(ir, max_megapixels)
+    if vi:
+        _header(vi, max_megapixels)
+    elif not _may_hold_pair(header):
+        raise InputError(_ONE_PICTURE, subject=ir)
+
+
+def holds_pair(path: Path, thermal_alpha: bool) -> bool:
+    """Whether a file is a whole pair. It is decoded only to judge a fourth channel, and not with `thermal_alpha`."""
+    with suppress(InputError):
+        header = _header(path, np.inf)
+        return _may_hold_pair(header) and bool(header.pair or thermal_alpha or _unpack(path, False, MAX_MEGAPIXELS))
+    return False
+
+
+@contextmanager
+def _opened(source: ImageSource, name: str, max_megapixels: float) -> Iterator[Contents]:
+    """Checks the header, and turns whatever a decoder raises meanwhile into an InputError."""
+    try:
+        with pillow_limit(max_megapixels), ExitStack() as stack:
+            if isinstance(source, Image.Image):
+                contents = open_flir(source, max_megapixels) or image_contents(source)
+            elif isinstance(source, str | os.PathLike):
+                contents = _file_contents(stack.enter_context(Path(source).open("rb")), max_megapixels)
+            else:
+                raise InputError(f"expected a path, a PIL image or an array, not {type(source).__name__}")
+            if contents.shape is not None:
+                check_shape(name, contents.shape)
+                check_size(*contents.shape[1::-1], max_megapixels)
+            yield contents
+    except PyfuseError:
+        with about(name):
+            raise
+    except Image.UnidentifiedImageError as error:
+        raise InputError("not an image in a known format", subject=name) from error
+    except Exception as error:  # on damaged data the decoders raise nearly every type there is
+        raise InputError(getattr(error, "strerror", None) or f"cannot be decoded: {error}", subject=name) from error
+
+
+def _file_contents(file: BinaryIO, max_megapixels: float) -> Contents:
+    start = file.read(max(len(magic) for reader in READERS for magic in reader.magic))
+    for reader in READERS:
+        file.seek(0)
+        if start.startswith(reader.magic) and (contents := reader.open(file, max_megapixels)):
+            return contents
+    raise Image.UnidentifiedImageError
+
+
+def _header(path: str | Path, max_megapixels: float) -> Contents:
+    with _opened(path, str(path), max_megapixels) as contents:
+        return contents
+
+
+def _may_hold_pair(header: Contents) -> bool:
+    return bool(header.pair) or (header.shape or ())[2:] == (4,)
+
+
+def _unpack(source: ImageSource, thermal_alpha: bool, max_megapixels: float) -> tuple[Picture, Picture, Any]:
+    name = _name(source, "ir")
+    if not isinstance(source, np.ndarray | Picture):
+        with _opened(source, name, max_megapixels) as contents:
+            if contents.pair:
+                ir, vi, placement = contents.pair()
+                return _named(ir, name, max_megapixels), _named(vi, name, max_megapixels), placement
+    picture = load_picture(source, "ir", max_megapixels=max_megapixels)
+    if picture.pixels.shape[2:] != (4,):
+        raise InputError(_ONE_PICTURE, subject=name)
+    return *split_channels(picture, thermal_alpha), None
 
 
 def _name(source: ImageSource, role: str) -> str:
+    if isinstance(source, Picture):
+        return source.name or role
     return os.fspath(source) if isinstance(source, str | os.PathLike) else role
+
+
+def _as_picture(decoded: object) -> Picture:
+    picture = decoded if isinstance(decoded, Picture) else Picture(decoded)  # type: ignore[arg-type]
+    if not isinstance(picture.pixels, np.ndarray):
+        raise InputError(f"a picture's pixels must be an array, not {type(picture.pixels).__name__}")
+    return picture
+
+
+def _named(picture: Picture, name: str, max_megapixels: float = np.inf) -> Picture:
+    check_picture(picture := replace(picture, name=name))
+    check_size(*picture.pixels.shape[1::-1], max_megapixels)
+    return picture
+
+
+def _as_infrared(picture: Picture, false_colour: bool) -> Picture:
+    pixels, unit, valid = _without_spare_channels(picture.pixels), picture.unit, picture.valid
+    if pixels.ndim == 3:
+        if not false_colour and _is_coloured(pixels):
+            raise InputError(
+                "the infrared picture is in colour, and false colour is not intensity; export it as grey or raw data, "
+                "and check that infrared is given first",
+                subject=picture.name,
+                remedy="{false_colour:True} takes its brightness instead",
+            )
+        pixels = np.concatenate([luma(pixels[rows].astype(np.float32)) for rows in bands(pixels)])
+    if valid is not None:
+        pixels = np.where(valid, pixels, np.float32(np.nan))
+    finished = picture.pixels.dtype == np.uint8
+    if pixels.dtype.kind == "f":
+        if not (finite := np.isfinite(pixels)).any():
+            raise InputError("every value is NaN or infinite", subject=picture.name)
+        valid = None if finite.all() else finite
+        if picture.pixels.dtype.kind == "f" and not unit:
+            finished = is_unit_range(pixels.min(initial=np.inf, where=finite), pixels.max(initial=0, where=finite))
+    unit = unit or ("levels" if finished else "counts")
+    white = (picture.white or white_level(picture.pixels.dtype)) if unit == "levels" else None
+    return replace(picture, pixels=pixels, unit=unit, valid=valid, white=white)
+
+
+def _as_visible(picture: Picture) -> Picture:
+    pixels = _without_spare_channels(picture.pixels)
+    if pixels.dtype.kind != "u" or pixels.itemsize > 2:
+        low, high = pixels.min(), pixels.max()
+        if pixels.dtype.kind != "f" or not is_unit_range(low, high):
+            found = f"values from {low:g} to {high:g}" if np.isfinite([low, high]).all() else "NaN or infinity"
+            cause = f"must be uint8, uint16 or float in 0-1, not {pixels.dtype} with {found}"
+            raise InputError(cause, subject=picture.name)
+        pixels = pixels if low >= 0 and high <= 1 else pixels.clip(0, 1)
+    in_colour = picture.stored_in_colour or picture.pixels.shape[2:] >= (3,)
+    return replace(picture, pixels=pixels, unit="levels", white=white_level(pixels.dtype), stored_in_colour=in_colour)
 
 
 def _without_spare_channels(pixels: np.ndarray) -> np.ndarray:
@@ -152,3 +374,47 @@ def _is_coloured(rgb: np.ndarray) -> bool:
     spreads = (np.ptp(np.moveaxis(rgb[rows], -1, 0).astype(np.float32, order="C"), axis=0) for rows in bands(rgb))
     coloured = sum(np.count_nonzero(spread > _COLOUR_SPREAD * full_range) for spread in spreads)
     return bool(coloured > _COLOUR_SHARE * rgb[..., 0].size)
+
+
+# OLD: all below goes once its users have switched.
+class Intensities(NamedTuple):
+    values: np.ndarray
+    eight_bit: bool = False
+
+    def _picture(self) -> Picture:
+        return Picture(self.values, "levels", white=255) if self.eight_bit else load_infrared(self.values)
+
+    def scaled(self, window: Window | None = None, black_hot: bool = False) -> np.ndarray:
+        from pyfuse.io.thermal import apply_window
+
+        return apply_window(self.values, window or self._picture().choose_window(), black_hot=black_hot)
+
+    def check_window(self, window: Window | None) -> None:
+        if window:
+            Picture(self.values, name=None).choose_window(window)
+
+    def picture_window(self) -> Window | None:
+        return (white := self._picture().white) and (0, white)
+
+
+def load(source: ImageSource, role: str, max_megapixels: float = MAX_MEGAPIXELS) -> Picture:
+    return load_picture(source, role, max_megapixels=max_megapixels)
+
+
+def infrared_samples(picture: Picture, false_colour: bool = False, max_megapixels: float = 0) -> Intensities:
+    picture = load_infrared(picture, false_colour=false_colour)
+    return Intensities(picture.pixels, picture.white == 255)
+
+
+def visible_samples(picture: Picture) -> np.ndarray:
+    return load_visible(picture).pixels
+
+
+def read_pair(ir: ImageSource, vi: ImageSource) -> tuple[np.ndarray, np.ndarray]:
+    infrared, visible = read_infrared(ir), read_visible(vi)
+    if infrared.shape != visible.shape[:2]:
+        raise InputError(
+            f"{_name(ir, 'ir')} is {infrared.shape[1]}x{infrared.shape[0]} but {_name(vi, 'vi')} is "
+            f"{visible.shape[1]}x{visible.shape[0]}; a pair must be registered and of one size"
+        )
+    return infrared, visible

@@ -1,14 +1,19 @@
 """Map raw thermal counts or temperatures to 0-1."""
 
+from typing import Any
+
 import numpy as np
+
+from pyfuse.errors import InputError
 
 Window = tuple[float, float]  # the values shown as black and white
 
 _TELEMETRY_ROWS = 4  # the most that camera cores put above or below a frame
 _TELEMETRY_SHARE = 0.25  # of such a row's values that are far from the scene's
 _PERCENTILES = (0.5, 99.5)
-_SCENE_REACH = 0.5  # how far a target may widen either end of the window, in spans of the scene...
-_NOISE_REACH = 32  # ...or in steps of its noise, where that is further
+_SCENE_MARGIN = 0.5  # how far a target may widen either end of the window, in spans of the scene...
+_NOISE_MARGIN = 32  # ...or in steps of its noise, where that is further
+_FAR = 5  # in spans of a window
 _SAMPLE_PIXELS = 2**21
 # What is written where nothing was measured: zero, a sensor's full scale, or a number such as -9999.
 _FILL_VALUES = (0, 2**12 - 1, 2**14 - 1, 2**15 - 1, 2**16 - 1)
@@ -16,19 +21,40 @@ _FILL_BELOW = -999
 _FILL_BLUR = 2  # pixels over which resampling mixes a fill into the scene
 
 
-def apply_window(raw: np.ndarray, window: Window, *, black_hot: bool = False) -> np.ndarray:
-    """Scale (H, W) values linearly to float32 0-1, with hot as 1. NaN and infinity get the median."""
+def apply_window(raw: Any, window: Window, *, black_hot: bool = False) -> Any:
+    """Scales one picture linearly to new float32 values in 0-1, with hot as 1. NaN and infinity get the median.
+
+    `raw` is an array or a tensor. A tensor stays on its device, and the host does not wait for it.
+    """
     low, high = window
-    values = np.empty(raw.shape, np.float32)
-    exact = np.result_type(raw.dtype, np.float32)  # float32 would merge large 32-bit counts
-    with np.errstate(over="ignore"):
-        np.subtract(raw, low, out=values, dtype=exact, casting="same_kind")
-        values /= (high - low) or 1.0
-    values.clip(0, 1, out=values)
-    if raw.dtype.kind == "f" and not (finite := np.isfinite(raw)).all():
-        # The median looks neither hot nor cold.
-        values[~finite] = np.median(values[finite], overwrite_input=True) if finite.any() else 0
-    return np.subtract(1, values, out=values) if black_hot else values
+    if isinstance(raw, np.ndarray):
+        values, floating = np.empty(raw.shape, np.float32), raw.dtype.kind == "f"
+        exact = np.result_type(raw.dtype, np.float32)  # float32 would merge large 32-bit counts
+        with np.errstate(over="ignore"):
+            np.subtract(raw, low, out=values, dtype=exact, casting="same_kind")
+            values /= (high - low) or 1.0
+        values.clip(0, 1, out=values)
+        if floating and not (finite := np.isfinite(raw)).all():  # the median looks neither hot nor cold
+            values[~finite] = np.median(values[finite], overwrite_input=True) if finite.any() else 0
+    else:
+        floating = raw.is_floating_point()
+        wide = raw.double() if raw.itemsize > (4 if floating else 2) else raw.float()
+        values = (wide - low).float().div_((high - low) or 1.0).clamp_(0, 1)
+        if floating and not (raw.is_cpu and raw.sum().isfinite()):
+            values.masked_fill_(~(finite := raw.isfinite()), np.nan)
+            values = values.where(finite, values.nanmedian().nan_to_num())
+    return 1 - values if black_hot else values
+
+
+def check_window(raw: np.ndarray, window: Window, name: str) -> None:
+    """Refuses a window in another unit, such as degrees for counts. A cold frame may well lie below a good one."""
+    low, high = window
+    if (coldest := np.fmin.reduce(raw, axis=None)) > high + _FAR * (high - low):
+        raise InputError(
+            f"the window of {low:g} to {high:g} is far below the infrared's values, which start at {coldest:g}; "
+            "give it in the file's own units",
+            subject=name,
+        )
 
 
 def find_window(raw: np.ndarray) -> Window:
@@ -54,8 +80,8 @@ def find_window(raw: np.ndarray) -> Window:
     if low == high:
         return coldest, hottest
     noise = np.abs(np.diff(live.clip(low, high))).mean()
-    reach = max(_SCENE_REACH * (high - low), _NOISE_REACH * noise)
-    return float(max(coldest, low - reach)), float(min(hottest, high + reach))
+    margin = max(_SCENE_MARGIN * (high - low), _NOISE_MARGIN * noise)
+    return float(max(coldest, low - margin)), float(min(hottest, high + margin))
 
 
 def telemetry_rows(raw: np.ndarray) -> tuple[int, int]:
@@ -76,14 +102,18 @@ def telemetry_rows(raw: np.ndarray) -> tuple[int, int]:
     return count(raw[: _TELEMETRY_ROWS + 1]), count(raw[::-1][: _TELEMETRY_ROWS + 1])
 
 
-def without_telemetry(raw: np.ndarray, vi_shape: tuple[int, ...]) -> np.ndarray:
-    """Cut off the telemetry rows if they are what makes the frame taller than the visible picture's shape."""
+def scene_rows(raw: np.ndarray, vi_shape: tuple[int, ...]) -> slice:
+    """All rows but those of telemetry, if they are what makes the frame taller than the visible picture's shape."""
     surplus = len(raw) - round(raw.shape[1] * vi_shape[0] / vi_shape[1])
     if 0 < surplus <= _TELEMETRY_ROWS:
         above, below = telemetry_rows(raw)
         if bool(above) != bool(below):
-            return raw[surplus:] if above else raw[:-surplus]
-    return raw
+            return slice(surplus, None) if above else slice(-surplus)
+    return slice(None)
+
+
+def without_telemetry(raw: np.ndarray, vi_shape: tuple[int, ...]) -> np.ndarray:  # OLD
+    return raw[scene_rows(raw, vi_shape)]
 
 
 def _fills(values: np.ndarray, usable: np.ndarray, extremes: Window) -> dict[float, np.ndarray]:

@@ -1,13 +1,22 @@
-"""What reading and writing video share. PyAV is an extra, so it is imported late."""
+"""Decode a local video file into timed, upright frames. PyAV is an extra, so it is imported late."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from fractions import Fraction
+from itertools import chain
+from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from pyfuse.io.decode import Decoded
-from pyfuse.io.extras import needs_extra
+from pyfuse.errors import InputError, about, needs_extra
+from pyfuse.io.formats import check_size
+from pyfuse.io.picture import Picture
+
+if TYPE_CHECKING:
+    from av import VideoFrame
+    from av.container import InputContainer
 
 VIDEO_SUFFIXES = frozenset(
     f".{name}"
@@ -18,6 +27,14 @@ VIDEO_SUFFIXES = frozenset(
 # FFmpeg's numbers, which are those of ITU-T H.273 but for the range.
 BT709, UNSPECIFIED = 1, 2
 LIMITED_RANGE, FULL_RANGE = 1, 2
+
+# Only formats that hold their own data. A playlist, under any name, could point at other files or at a network.
+_LOCAL_ONLY = {
+    "protocol_whitelist": "file",
+    "format_whitelist": "mov,matroska,avi,nut,mpegts,mpeg,mpegvideo,asf,flv,mxf,ogg,yuv4mpegpipe,ivf,h264,hevc,mjpeg",
+}
+_USUAL_RATE = Fraction(25)  # FFmpeg's own guess
+_CHROMA_NOISE = 4  # levels of 255: what a codec adds to a grey picture
 
 
 class Colour(NamedTuple):
@@ -47,7 +64,7 @@ class Frame(NamedTuple):
     time: Fraction
     """When it appears, in seconds."""
     duration: Fraction
-    picture: Decoded | Yuv
+    picture: Picture | Yuv
 
 
 def pyav() -> ModuleType:
@@ -59,3 +76,178 @@ def pyav() -> ModuleType:
 def yuv_format(width: int, height: int) -> str:
     """Every player takes 4:2:0, but H.264 cannot hold it at an odd size."""
     return "yuv444p" if width % 2 or height % 2 else "yuv420p"
+
+
+@contextmanager
+def open_container(path: Path) -> Iterator["InputContainer"]:
+    av = pyav()
+    path.stat()
+    try:
+        container = av.open(f"file:{path.absolute()}", container_options=_LOCAL_ONLY)
+    except av.FFmpegError as error:
+        cause = error.strerror if isinstance(error, OSError) else "not a video file, or one that is cut short"
+        raise InputError(str(cause), subject=path) from error
+    with container:
+        yield container
+
+
+class VideoReader:
+    """The main video stream of an open file. Its frames can be read once."""
+
+    def __init__(self, path: Path, container: "InputContainer", max_megapixels: float) -> None:
+        stream: Any = container.streams.best("video")
+        if stream is None or stream.codec_context is None:
+            raise InputError("holds no video that FFmpeg can decode", subject=path)
+        with about(path):
+            check_size(stream.codec_context.width, stream.codec_context.height, max_megapixels)
+        self.path, self._container, self._stream = path, container, stream
+        self._kind = container.format.name.partition(",")[0]
+        self.time_base = exact(stream.time_base)
+        self.rate = exact(stream.guessed_rate or stream.average_rate or _USUAL_RATE)
+        self.pixel_aspect = exact(stream.sample_aspect_ratio or 1)
+        self.count: int | None = stream.frames or round((container.duration or 0) * self.rate / 10**6) or None
+        """How many frames the header leads one to expect."""
+        self.has_broadcast_clock = self._kind in ("mpegts", "mpeg")
+        """Such a clock was running before the recording began."""
+        decoded = self._decode()
+        if (first := next(decoded, None)) is None:
+            raise InputError("holds no frames", subject=path)
+        self._decoded = chain([first], decoded)
+        self.start, _, picture = first
+        self.colour, self.is_yuv = _colour_of(picture), _is_yuv(picture)
+        if picture.rotation % 180:
+            self.pixel_aspect **= -1
+
+    def frames(self, convert: Callable[["VideoFrame"], np.ndarray | Yuv]) -> Iterator[Frame]:
+        for time, duration, picture in self._decoded:
+            pixels = convert(picture)
+            yield Frame(time, duration, pixels if isinstance(pixels, Yuv) else Picture(pixels, name=str(self.path)))
+
+    def _decode(self) -> Iterator[tuple[Fraction, Fraction, "VideoFrame"]]:
+        time, end, size, packets = None, Fraction(0), None, 0
+        indexed = len(self._stream.index_entries) if self._kind == "mov" else 0
+        origin = None if self._kind == "avi" else 0  # AVI has no start time, and stamps frames as they are decoded
+        try:
+            for packet in self._container.demux(self._stream):
+                packets += packet.size > 0
+                pictures = packet.decode()
+                if packet.is_corrupt or any(picture.is_corrupt for picture in pictures):
+                    raise self._damaged(end)
+                for picture in pictures:
+                    size = size or (picture.width, picture.height)
+                    if size != (picture.width, picture.height):
+                        raise InputError(f"the frame size changes at {float(end):.2f} s", subject=self.path)
+                    stamp = picture.dts if self._kind == "avi" else picture.pts
+                    origin = stamp if origin is None else origin
+                    stated = end if stamp is None else (stamp - origin) * self.time_base
+                    time = stated if time is None or stated > time else end
+                    end = time + (picture.duration * self.time_base or 1 / self.rate)
+                    yield time, end - time, picture
+        except pyav().FFmpegError as error:
+            raise self._damaged(end) from error
+        if packets < indexed or end < self._stated_end() - 2 / self.rate:
+            raise self._damaged(end)
+
+    def _stated_end(self) -> float:
+        """Cut between two frames, these formats decode without complaint, and only the header tells."""
+        if self._kind == "avi":
+            return self._stream.frames * self.time_base
+        if self._kind != "matroska":
+            return 0
+        with suppress(ValueError):
+            hours, minutes, seconds = map(float, self._stream.metadata.get("DURATION", "").split(":"))
+            return 3600 * hours + 60 * minutes + seconds
+        return (self._container.duration or 0) / 10**6 if len(self._container.streams) == 1 else 0
+
+    def _damaged(self, time: Fraction) -> InputError:
+        return InputError(f"is cut short or damaged after {float(time):.2f} s", subject=self.path)
+
+
+def exact(ratio: Any) -> Fraction:
+    return Fraction(ratio.numerator, ratio.denominator)
+
+
+def _is_yuv(frame: "VideoFrame") -> bool:
+    return len(frame.format.components) >= 3 and not frame.format.is_rgb
+
+
+def _colour_of(frame: "VideoFrame") -> Colour:
+    """The tags for a video made from this frame. Those that a YUV source leaves open stay open."""
+    if not _is_yuv(frame):
+        return Colour()
+    return Colour(frame.colorspace, _range(frame), frame.color_primaries, frame.color_trc)
+
+
+def as_yuv(frame: "VideoFrame") -> Yuv:
+    wanted, levels = yuv_format(frame.width, frame.height), _range(frame)
+    planar = frame
+    if frame.format.name.replace("yuvj", "yuv") != wanted:
+        planar = frame.reformat(format=wanted, src_color_range=levels, dst_color_range=levels)
+    y, u, v = (_upright(plane, frame) for plane in _planes(planar))
+    return Yuv(y, u, v, levels == FULL_RANGE)
+
+
+def as_visible(frame: "VideoFrame") -> np.ndarray:
+    """uint8 or uint16, (H, W) or (H, W, 3)."""
+    formats = ("gray", "gray16le") if _is_grey(frame) else ("rgb24", "rgb48le")
+    pixels = frame.to_ndarray(
+        format=formats[_bits(frame) > 8],
+        src_color_range=_range(frame),
+        dst_color_range=FULL_RANGE,
+        interpolation=_exact_conversion(),
+    )
+    return _upright(pixels, frame)
+
+
+def as_infrared(frame: "VideoFrame") -> np.ndarray:
+    """Grey of over 8 bits keeps the camera's counts. Colour stays, for the caller to refuse or accept."""
+    planar_yuv = _is_yuv(frame) and len(frame.planes) >= 3
+    if planar_yuv:
+        grey, noise = 1 << _bits(frame) - 1, _CHROMA_NOISE << _bits(frame) - 8
+        if any(plane.min() < grey - noise or plane.max() > grey + noise for plane in _planes(frame)[1:3]):
+            return as_visible(frame)
+    elif not _is_grey(frame) or len(frame.format.components) > 1:
+        return as_visible(frame)
+    if _bits(frame) > 8:
+        return _upright(_planes(frame)[0], frame)
+    pixels = frame.to_ndarray(format="gray", src_color_range=_range(frame), dst_color_range=FULL_RANGE)
+    return _upright(pixels, frame)
+
+
+def _is_grey(frame: "VideoFrame") -> bool:
+    return len(frame.format.components) < 3 and not frame.format.has_palette
+
+
+def _bits(frame: "VideoFrame") -> int:
+    return frame.format.components[0].bits
+
+
+def _range(frame: "VideoFrame") -> int:
+    return frame.color_range or (LIMITED_RANGE if _is_yuv(frame) and "yuvj" not in frame.format.name else FULL_RANGE)
+
+
+def _exact_conversion() -> int:
+    """By default swscale's RGB comes out a level or two too dark."""
+    from av.video.reformatter import Interpolation
+
+    return Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+
+
+def _planes(frame: "VideoFrame") -> list[np.ndarray]:
+    sample = "u1" if _bits(frame) <= 8 else "u2" if _bits(frame) <= 16 else "f4"
+    dtype = np.dtype((">" if frame.format.is_big_endian else "<") + sample)
+    return [
+        np.ndarray((plane.height, plane.width), dtype, memoryview(plane), strides=(plane.line_size, dtype.itemsize))
+        for plane in frame.planes
+    ]
+
+
+def _upright(pixels: np.ndarray, frame: "VideoFrame") -> np.ndarray:
+    """As a player shows it: the display matrix takes (x, y) to (ax + cy, bx + dy)."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return pixels
+    a, b, _, c, d = np.frombuffer(memoryview(matrix), np.int32)[:5].tolist()
+    if abs(b) > abs(a):
+        pixels, a, d = pixels.swapaxes(0, 1), c, b
+    return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]

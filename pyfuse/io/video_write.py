@@ -1,4 +1,4 @@
-"""Encode timed frames into a video file, atomically."""
+"""Encode timed frames into a video file, atomically, and carry another video's sound into it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,15 +9,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from pyfuse.errors import InputError
-from pyfuse.io.atomic import atomic_path
 from pyfuse.io.metadata import SOFTWARE
-from pyfuse.io.video import FULL_RANGE, Colour, Yuv, pyav, yuv_format
-from pyfuse.io.video_read import open_container
-from pyfuse.io.video_sound import SoundTrack, sound_tracks
+from pyfuse.io.video import FULL_RANGE, Colour, Yuv, exact, open_container, pyav, yuv_format
+from pyfuse.io.write import atomic_path
 
 if TYPE_CHECKING:
-    from av import VideoFrame
-    from av.container import OutputContainer
+    from av import AudioFrame, Packet, VideoFrame
+    from av.container import InputContainer, OutputContainer
 
 _H264 = "libx264", {"crf": "18", "preset": "veryfast"}
 _VP9 = "libvpx-vp9", {"crf": "24", "b": "0", "deadline": "realtime", "cpu-used": "6", "row-mt": "1"}
@@ -29,6 +27,20 @@ _CODECS = {
     (".webm", 8): _VP9,
     (".mkv", 16): ("ffv1", {"level": "3"}),
 }
+
+_APPLE = {"aac", "ac3", "alac"}
+_PCM = {"pcm_s16le", "pcm_s24le"}
+# What players expect in each container. FFmpeg would put more into them.
+_COPIED_SOUND = {
+    ".m4v": _APPLE,
+    ".mp4": _APPLE | {"eac3", "mp3", "opus"},
+    ".mov": _APPLE | _PCM | {"eac3", "mp3", "pcm_s16be", "pcm_s24be"},
+    ".mkv": _APPLE | _PCM | {"eac3", "mp3", "mp2", "dts", "flac", "opus", "vorbis"},
+    ".webm": {"opus", "vorbis"},
+}
+_SAMPLE_RATE = 48_000  # both encoders take it
+_BITS_PER_CHANNEL = 96_000
+_MUTE = "{mute:True} leaves it out"
 
 Write = Callable[[np.ndarray | Yuv, Fraction, Fraction], None]
 """Takes a frame, its time and its duration."""
@@ -44,7 +56,7 @@ class VideoHeader(NamedTuple):
 def codec_for(path: Path, depth: int) -> tuple[str, dict[str, str]]:
     if (path.suffix.lower(), depth) not in _CODECS:
         suffixes = ", ".join(suffix for suffix, bits in _CODECS if bits == depth)
-        raise InputError(f"{path}: the name of a video of {depth} bits must end in one of {suffixes}")
+        raise InputError(f"the name of a video of {depth} bits must end in one of {suffixes}", subject=path)
     return _CODECS[path.suffix.lower(), depth]
 
 
@@ -68,13 +80,13 @@ def write_video(path: Path, header: VideoHeader, depth: int = 8, sound: Path | N
                 encoder = _Encoder(container, header, *codec_for(path, depth))
                 if sound:
                     encoder.tracks += (
-                        SoundTrack(sound, sources.enter_context(open_container(sound)), index, container)
-                        for index in sound_tracks(sound)
+                        _SoundTrack(sound, sources.enter_context(open_container(sound)), index, container)
+                        for index in _sound_tracks(sound)
                     )
                 yield encoder.write
                 encoder.flush()
         except av.FFmpegError as error:  # a full disk, or a size that the codec cannot take
-            raise InputError(f"{path}: cannot be written ({error.strerror})") from error
+            raise InputError(f"cannot be written ({error.strerror})", subject=path) from error
 
 
 class _Encoder:
@@ -84,7 +96,7 @@ class _Encoder:
         self._reformatter = pyav().video.reformatter.VideoReformatter()
         self._origin: Fraction | None = None
         self._durations: dict[int, int] = {}  # of the frames inside the encoder, which forgets them
-        self.tracks: list[SoundTrack] = []
+        self.tracks: list[_SoundTrack] = []
 
     def write(self, pixels: np.ndarray | Yuv, time: Fraction, duration: Fraction) -> None:
         picture, tick = self._picture(pixels), self._header.time_base
@@ -138,3 +150,68 @@ class _Encoder:
             dst_color_range=colour.range,
             threads=1,
         )
+
+
+def _sound_tracks(path: Path) -> list[int]:
+    """The indices of the streams of sound that FFmpeg can decode."""
+    with open_container(path) as container:
+        return [stream.index for stream in container.streams.audio if _is_known(stream)]
+
+
+def _is_known(stream: Any) -> bool:
+    return stream.codec_context is not None and stream.codec_context.sample_rate > 0
+
+
+class _SoundTrack:
+    """One stream of `source`, which nothing else may read. Make it before anything is written to `output`."""
+
+    def __init__(self, path: Path, source: "InputContainer", index: int, output: "OutputContainer") -> None:
+        self._path, self._source, self._output = path, source, output
+        self._original: Any = source.streams[index]
+        codec: Any = self._original.codec_context
+        suffix = Path(output.name).suffix.lower()
+        self._copied = codec.codec.canonical_name in _COPIED_SOUND[suffix]
+        self._stream: Any
+        if self._copied:
+            self._stream = output.add_stream_from_template(self._original)
+        else:
+            encoder, channels = "libopus" if suffix == ".webm" else "aac", min(codec.channels, 2)
+            self._stream = output.add_stream(
+                encoder, _SAMPLE_RATE, layout=f"{channels}c", bit_rate=_BITS_PER_CHANNEL * channels
+            )
+        self._pieces = self._read()
+        self._next = next(self._pieces, None)
+
+    def write_until(self, origin: Fraction, end: Fraction) -> None:
+        """Both are seconds on the source's clock. `origin` is time 0 of the output, and what ends before it is lost."""
+        while self._next and self._next[0] < end:
+            _, stop, piece = self._next
+            if stop >= origin:
+                piece.pts -= round(origin / exact(piece.time_base))
+                if self._copied:
+                    piece.dts, piece.stream = piece.pts, self._stream
+                self._output.mux(piece if self._copied else self._encoded(piece))
+            self._next = next(self._pieces, None)
+
+    def flush(self) -> None:
+        if not self._copied:
+            self._output.mux(self._encoded(None))
+
+    def _encoded(self, frame: "AudioFrame | None") -> "list[Packet]":
+        try:
+            return self._stream.encode(frame)
+        except ValueError as error:  # as when a broadcast goes from stereo to surround
+            raise InputError(f"its sound cannot be converted ({error})", subject=self._path, remedy=_MUTE) from error
+
+    def _read(self) -> Iterator[tuple[Fraction, Fraction, Any]]:
+        """The start and end of each packet or, for encoding, of each decoded frame."""
+        latest = None
+        try:
+            for packet in self._source.demux(self._original):
+                for piece in [packet] if self._copied else packet.decode():
+                    if piece.pts is not None and (latest is None or piece.pts > latest):  # containers refuse others
+                        latest, tick = piece.pts, exact(self._original.time_base)
+                        piece.time_base = tick
+                        yield latest * tick, (latest + (piece.duration or 0)) * tick, piece
+        except pyav().FFmpegError as error:
+            raise InputError("its sound is damaged", subject=self._path, remedy=_MUTE) from error

@@ -1,20 +1,23 @@
-"""Write 8-bit and 16-bit pictures, with their metadata."""
+"""Write results: whole or not at all, marked as pyfuse's, and never over a user's own file."""
 
 import io
 import os
+import secrets
 import struct
 import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import imagecodecs
 import numpy as np
 from PIL import Image
-from PIL.ExifTags import Base
+from PIL.ExifTags import IFD, Base
 
 from pyfuse.errors import InputError
-from pyfuse.io.atomic import atomic_path
-from pyfuse.io.metadata import Metadata, Tags
+from pyfuse.io.formats import pillow_limit
+from pyfuse.io.metadata import SOFTWARE, Metadata, Tags
 
 TIFF_SUFFIXES = (".tif", ".tiff")
 
@@ -34,6 +37,66 @@ _EXIF_PREFIX = len(b"Exif\0\0")
 _PNG_HEADER = 33  # the signature and the IHDR chunk
 
 
+@contextmanager
+def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield a hidden path beside `path`, with the same suffix; what is written there replaces `path`.
+
+    Missing folders are created. On any exception, Ctrl-C included, `path` stays as it was.
+    """
+    target = Path(path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # Not mkstemp: its files are private to the owner, whatever the umask.
+    temporary = target.with_name(f".pyfuse-{secrets.token_hex(8)}{target.suffix}")
+    try:
+        yield temporary
+        with temporary.open("r+b") as file:
+            os.fsync(file.fileno())
+        temporary.replace(target)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(temporary)):
+            raise OSError(error.errno, error.strerror, str(target)) from error  # the name the user knows
+        raise
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+class OutputGuard:
+    """Decides, before any work is done, whether a job may write to a path."""
+
+    def __init__(self, inputs: Iterable[Path] = (), *, overwrite: bool = False) -> None:
+        self._inputs = {_identity(path): path for path in inputs if path.exists()}
+        self._overwrite = overwrite
+        self._claimed: set[str] = set()
+
+    def claim(self, path: Path) -> None:
+        """Reserve `path` for one picture, or raise InputError."""
+        place = Path(os.path.realpath(path))  # new/../a.png is a.png as soon as new/ is made
+        if place.is_dir():
+            raise InputError(f"is a folder; name the picture to write, such as {path / 'fused.png'}", subject=path)
+        check_format(path)
+        self._check_replaceable(path, lambda place: result_mark(place) is not None)
+        key = str(place).casefold()  # many disks ignore case
+        if key in self._claimed:
+            raise InputError("is already the output of another pair", subject=path)
+        self._claimed.add(key)
+
+    def check(self, path: Path, opening: str) -> None:
+        """The same for a document, which is a result of pyfuse if it starts with `opening`."""
+        if path.is_dir():
+            raise InputError("is a folder", subject=path)
+        self._check_replaceable(path, lambda place: _opens_with(place, opening.encode()))
+
+    def _check_replaceable(self, path: Path, is_result: Callable[[Path], bool]) -> None:
+        place = Path(os.path.realpath(path))
+        if place.exists():
+            if source := self._inputs.get(_identity(place)):
+                raise InputError(f"would replace the input {source}", subject=path)
+            if not self._overwrite and not is_result(place):
+                raise InputError(
+                    "exists and is not a pyfuse result", subject=path, remedy="{overwrite:True} replaces it"
+                )
+
+
 def write_image(
     path: str | os.PathLike[str], pixels: np.ndarray, metadata: Metadata | None = None, fingerprint: str | None = None
 ) -> None:
@@ -45,7 +108,7 @@ def write_image(
     suffix = check_format(Path(path), 8 * pixels.itemsize)
     too_long = max(width, height) > _LONGEST_SIDE.get(suffix, 2**31)
     if too_long or (suffix in TIFF_SUFFIXES and pixels.nbytes > _LARGEST_TIFF):
-        raise InputError(f"{path}: this format cannot hold {width}x{height} pixels; PNG can")
+        raise InputError(f"this format cannot hold {width}x{height} pixels; PNG can", subject=path)
     metadata = metadata or Metadata()
     exif = metadata.to_exif(width, height, fingerprint)
     with atomic_path(path) as temporary:
@@ -63,10 +126,32 @@ def check_format(path: Path, depth: int = 8) -> str:
     """The suffix in lower case, if it names a format that holds `depth` bits."""
     suffix = path.suffix.lower()
     if suffix not in _SAVE_OPTIONS:
-        raise InputError(f"{path}: the output's name must end in one of {', '.join(_SAVE_OPTIONS)}")
+        raise InputError(f"the output's name must end in one of {', '.join(_SAVE_OPTIONS)}", subject=path)
     if depth > 8 and suffix not in (".png", *TIFF_SUFFIXES):
-        raise InputError(f"{path}: only PNG and TIFF hold {depth} bits")
+        raise InputError(f"only PNG and TIFF hold {depth} bits", subject=path)
     return suffix
+
+
+def result_mark(path: Path) -> str | None:
+    """None unless pyfuse wrote this picture; else the fingerprint that it was given, or "". Reads only the header."""
+    # Whatever Pillow cannot read, pyfuse did not write.
+    with suppress(Exception), pillow_limit(np.inf), Image.open(path) as image:
+        if image.format == "TIFF" or "exif" in image.info:  # in search of more, Pillow would decode a PNG
+            exif = image.getexif()
+            if exif.get(Base.Software) == SOFTWARE:
+                return exif.get_ifd(IFD.Exif).get(Base.ImageUniqueID, "")
+    return None
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    """Equal for every name of one file, symbolic and hard links included."""
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def _opens_with(path: Path, opening: bytes) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(opening)) == opening
 
 
 def _write_deep_png(path: Path, pixels: np.ndarray, exif: Image.Exif) -> None:

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from pyfuse.alignment import Alignment, rig
+from pyfuse.alignment.transform import corner_distance
 from pyfuse.cli import main
-from pyfuse.inference.alignment import Alignment, rig
-from pyfuse.inference.alignment.geometry import corner_distance
 from pyfuse.io import write_image
-from tests.inference.alignment.scenes import IR_SIZE, TRUTH, scene
+from tests.alignment.scenes import IR_SIZE, TRUTH, scene
 from tests.io.test_bundles import flir_jpeg
 
 PAIR = "ir/0.png", "vi/0.png"

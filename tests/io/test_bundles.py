@@ -7,9 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import ExifTags, Image, ImageDraw, ImageFilter
 
 from pyfuse.errors import InputError
-from pyfuse.io import find_pairs_and_bundles
-from pyfuse.io.bundles import unpack
-from pyfuse.io.read import load
+from pyfuse.io import find_pairs, load_pair
 
 RNG = np.random.default_rng(0)
 Y, X = np.mgrid[:48, :64]
@@ -56,7 +54,7 @@ def flir_jpeg(path, counts="swapped png", photo="jpeg", order="<", orientation=1
     "packing", [{}, {"counts": "png", "photo": "ycbcr"}, {"counts": "bare"}, {"counts": "bare", "order": ">"}], ids=str
 )
 def test_flir_gives_counts_photo_and_placement(tmp_path, packing):
-    ir, vi, matrix = unpack(load(flir_jpeg(tmp_path / "a.jpg", **packing), "ir"))
+    _, ir, vi, matrix = load_pair(flir_jpeg(tmp_path / "a.jpg", **packing))
     assert_array_equal(ir.pixels, COUNTS)
     assert_allclose(vi.pixels.astype(int), PHOTO, atol=4)
     assert_allclose(matrix @ (-0.5, -0.5, 1), (20.5, 8.5, 1))
@@ -66,7 +64,7 @@ def test_flir_gives_counts_photo_and_placement(tmp_path, packing):
 @pytest.mark.parametrize("orientation", range(2, 9))
 def test_a_turned_flir_file_keeps_each_count_over_its_spot(tmp_path, orientation):
     def colour_under_the_hottest(orientation):
-        ir, vi, matrix = unpack(load(flir_jpeg(tmp_path / "a.jpg", orientation=orientation), "ir"))
+        _, ir, vi, matrix = load_pair(flir_jpeg(tmp_path / "a.jpg", orientation=orientation))
         row, column = np.unravel_index(ir.pixels.argmax(), ir.pixels.shape)
         x, y, _ = (matrix @ (column, row, 1)).astype(int)
         return vi.pixels[y : y + 2, x : x + 2].sum(axis=(0, 1))
@@ -77,11 +75,11 @@ def test_a_turned_flir_file_keeps_each_count_over_its_spot(tmp_path, orientation
 @pytest.mark.parametrize(("damage", "cause"), [({"photo": None}, "no readable photo"), ({"drop": 1}, "is missing")])
 def test_an_incomplete_flir_file_is_named(tmp_path, damage, cause):
     with pytest.raises(InputError, match=rf"a\.jpg: .*{cause}"):
-        unpack(load(flir_jpeg(tmp_path / "a.jpg", **damage), "ir"))
+        load_pair(flir_jpeg(tmp_path / "a.jpg", **damage))
 
 
 def test_a_thermal_fourth_channel():
-    ir, vi, _ = unpack(load(np.dstack([PHOTO, THERMAL]), "ir"))
+    _, ir, vi, _ = load_pair(np.dstack([PHOTO, THERMAL]))
     assert_array_equal(ir.pixels, THERMAL)
     assert_array_equal(vi.pixels, PHOTO)
 
@@ -98,10 +96,10 @@ def cut_out():
     ids=["opaque", "veil", "fade", "vignette", "cut-out", "stripes"],
 )
 def test_transparency_is_not_thermal_unless_the_user_says_so(alpha):
-    picture = load(np.dstack([PHOTO, alpha.astype(np.uint8)]), "ir")
-    with pytest.raises(InputError, match=r"transparency.*--thermal-alpha"):
-        unpack(picture)
-    assert_array_equal(unpack(picture, thermal_alpha=True).ir.pixels, alpha.astype(np.uint8))
+    picture = np.dstack([PHOTO, alpha.astype(np.uint8)])
+    with pytest.raises(InputError, match=r"transparency.*thermal_alpha=True"):
+        load_pair(picture)
+    assert_array_equal(load_pair(picture, thermal_alpha=True).ir.pixels, alpha.astype(np.uint8))
 
 
 def test_folders_hold_bundles_with_or_without_pairs(tmp_path):
@@ -112,21 +110,21 @@ def test_folders_hold_bundles_with_or_without_pairs(tmp_path):
     Image.fromarray(np.dstack([PHOTO, THERMAL])).save(tmp_path / "images/1N.png")
     Image.fromarray(THERMAL).save(tmp_path / "labels/1N.png")
     Image.fromarray(np.dstack([PHOTO, cut_out()])).save(tmp_path / "labels/logo.png")
-    found = find_pairs_and_bundles(tmp_path)
+    found = find_pairs(tmp_path)
     assert [(pair.name, pair.ir == pair.vi) for pair in found.pairs] == [("flir/IR_1", True), ("images/1N", True)]
     assert found.problems == [f"{tmp_path / 'flir/DC_2.jpg'}: holds one picture and has no partner"]
 
     flir_jpeg(tmp_path / "flir/IR_2.jpg")
     (tmp_path / "flir/DC_2.jpg").rename(tmp_path / "flir/VIS_2.jpg")
-    found = find_pairs_and_bundles(tmp_path)
+    found = find_pairs(tmp_path)
     assert [(pair.name, pair.ir == pair.vi) for pair in found.pairs[:2]] == [("flir/2", False), ("flir/IR_1", True)]
     assert found.problems == []
     with pytest.raises(InputError, match="no pairs found"):
-        find_pairs_and_bundles(tmp_path / "labels")
+        find_pairs(tmp_path / "labels")
 
 
 def test_wild_flir_file(data):
-    ir, vi, matrix = unpack(load(data / "wild/false_colour/ax8.jpg", "ir"))
+    _, ir, vi, matrix = load_pair(data / "wild/false_colour/ax8.jpg")
     assert_array_equal(ir.pixels, Image.open(data / "wild/unregistered/pipe_ir.tiff"))
     assert_array_equal(vi.pixels, Image.open(data / "wild/unregistered/pipe_vi.jpg"))
     assert_allclose(matrix @ (39.5, 29.5, 1), (319.5, 239.5, 1))

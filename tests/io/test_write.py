@@ -5,7 +5,7 @@ from PIL import Image
 
 from pyfuse.errors import InputError
 from pyfuse.io import OutputGuard, write_image
-from pyfuse.io.metadata import result_mark
+from pyfuse.io.write import result_mark
 
 PIXELS = np.random.default_rng(0).integers(256, size=(8, 9, 3), dtype=np.uint8)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from pyfuse.errors import InputError
 from pyfuse.evaluation.detection.boxes import Box
-from pyfuse.io.pairing.names import folded
+from pyfuse.io.pair_names import folded
 
 _SYNONYMS = [
     {"person", "people", "persons", "pedestrian", "human"},

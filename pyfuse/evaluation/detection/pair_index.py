@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from pyfuse.errors import InputError
 from pyfuse.io import Pair
-from pyfuse.io.pairing.names import folded
+from pyfuse.io.pair_names import folded
 
 _Parts = tuple[str, ...]
 

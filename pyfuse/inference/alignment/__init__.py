@@ -1,7 +1,5 @@
-"""Find, store and apply the transform that lays an infrared picture over a visible one."""
+"""Where release 0.1.0 kept these names of `pyfuse.alignment`."""
 
-from pyfuse.inference.alignment.estimate import estimate_alignment
-from pyfuse.inference.alignment.points import alignment_from_points
-from pyfuse.inference.alignment.transform import Alignment
+from pyfuse.alignment import Alignment, alignment_from_points, estimate_alignment
 
 __all__ = ["Alignment", "alignment_from_points", "estimate_alignment"]

@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image, ImageDraw
 
-from pyfuse.inference.alignment.geometry import project, resizing, shift, turning
+from pyfuse.alignment.transform import project, resizing, shift, turning
 
 IR_SIZE, VI_SIZE = (160, 120), (320, 240)
 TRUTH = shift(20, -12) @ turning(VI_SIZE, 3, 0.8) @ resizing(IR_SIZE, VI_SIZE)

@@ -4,9 +4,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from pyfuse.alignment import Alignment, transform
+from pyfuse.alignment.transform import project, resizing
 from pyfuse.errors import InputError
-from pyfuse.inference.alignment import Alignment, resampling
-from pyfuse.inference.alignment.geometry import project, resizing
 
 FIXTURE = Path(__file__).with_name("format1.json")
 MATRIX = np.array([[6, -0.25, 90.5], [0.25, 6, 50], [0.0001, 0, 1]])
@@ -99,6 +99,6 @@ def test_bands_that_are_not_kept_give_the_same_result(rig, monkeypatch):
     for scratch in rig.warp(ir, (480, 640)):
         scratch[:] = -1  # callers may reuse what they get
     whole = rig.warp(ir, (480, 640))
-    monkeypatch.setattr(resampling, "_KEPT_PIXELS", 0)
-    monkeypatch.setattr(resampling, "_BAND_PIXELS", 640 * 37)
+    monkeypatch.setattr(transform, "_KEPT_PIXELS", 0)
+    monkeypatch.setattr(transform, "_BAND_PIXELS", 640 * 37)
     np.testing.assert_allclose(Alignment.load(FIXTURE).warp(ir, (480, 640)), whole, atol=1e-6)

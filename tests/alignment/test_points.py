@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
+from pyfuse.alignment import alignment_from_points
+from pyfuse.alignment.rig import read_points
+from pyfuse.alignment.transform import project
 from pyfuse.errors import InputError
-from pyfuse.inference.alignment import alignment_from_points
-from pyfuse.inference.alignment.geometry import project
-from pyfuse.inference.alignment.point_file import read_points
-from tests.inference.alignment.scenes import IR_SIZE, TRUTH, VI_SIZE
+from tests.alignment.scenes import IR_SIZE, TRUTH, VI_SIZE
 
 PLACES = np.array([[10, 12], [150, 105], [140, 15], [20, 100], [80, 50], [100, 90]])
 STRETCHED = TRUTH @ np.diag([1, 0.85, 1])

@@ -3,11 +3,11 @@ from itertools import repeat
 import numpy as np
 import pytest
 
+from pyfuse.alignment import estimate, estimate_alignment
+from pyfuse.alignment.transform import corner_distance, project, resizing, turning
 from pyfuse.errors import InputError
-from pyfuse.inference.alignment import estimate, estimate_alignment
-from pyfuse.inference.alignment.geometry import corner_distance, project, resizing, turning
 from pyfuse.io import read_infrared, read_visible
-from tests.inference.alignment.scenes import IR_SIZE, TRUTH, VI_SIZE, scene
+from tests.alignment.scenes import IR_SIZE, TRUTH, VI_SIZE, scene
 
 WIDER = turning(VI_SIZE, -4, 1.8) @ resizing(IR_SIZE, VI_SIZE)
 TILTED = np.array([[1, 0, 0], [0, 1, 0], [2e-4, 1e-4, 1]]) @ TRUTH

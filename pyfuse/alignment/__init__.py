@@ -1,0 +1,24 @@
+"""Every way to lay an infrared picture over a visible one, behind one `Warp`."""
+
+from pyfuse.alignment.estimate import alignment_from_points, estimate_alignment
+from pyfuse.alignment.registration import (
+    PairOptions,
+    RegisteredPair,
+    Registration,
+    Warp,
+    plan_registration,
+    read_registered,
+)
+from pyfuse.alignment.transform import Alignment
+
+__all__ = [
+    "Alignment",
+    "PairOptions",
+    "RegisteredPair",
+    "Registration",
+    "Warp",
+    "alignment_from_points",
+    "estimate_alignment",
+    "plan_registration",
+    "read_registered",
+]

@@ -1,0 +1,252 @@
+"""Bring a pair's infrared onto the visible picture's pixels, as the options say."""
+
+import math
+import os
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from pyfuse.alignment.estimate import estimate_alignment, second_opinion
+from pyfuse.alignment.matching import GENERATORS
+from pyfuse.alignment.transform import Alignment, resizing, same_aspect, size_of
+from pyfuse.devices import as_tensor
+from pyfuse.errors import InputError, about
+from pyfuse.io.picture import MAX_MEGAPIXELS, LoadedPair, brightness
+from pyfuse.io.read import ImageSource, load_pair
+from pyfuse.io.thermal import Window, apply_window, scene_rows
+
+_SAME_VIEW = 0.03  # of the visible diagonal: how far the corners of one view may be apart, on average
+_PARALLAX = 0.05  # the same, for an estimate to correct a camera's record, which holds at one distance only
+_UNREGISTERED = "{align:True} registers them, and {stretch:True} fits one to the other as it is"
+
+
+class Warp(Protocol):
+    """Any way to lay infrared over visible: an `Alignment`, a lens model, a flow field. A plain function will do.
+
+    It is called as `warp(ir, vi_shape)`, with a float32 (1, 1, h, w) tensor in 0-1 and the visible (H, W). It returns
+    the warped infrared and its coverage: two (1, 1, H, W) tensors on the device of `ir`. Coverage is 1 where there is
+    infrared and 0 where the visible picture is to show alone.
+
+    >>> import numpy as np, torch
+    >>> from pyfuse.alignment import PairOptions, read_registered
+    >>> def mirror(ir, vi_shape):
+    ...     return ir.flip(-1), torch.ones_like(ir)
+    >>> picture = np.array([[0, 255]], np.uint8)
+    >>> read_registered(picture, picture, PairOptions(alignment=mirror)).ir.tolist()
+    [[1.0, 0.0]]
+    """
+
+    def __call__(self, ir: Tensor, vi_shape: tuple[int, ...], /) -> tuple[Tensor, Tensor]: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairOptions:
+    """How to read and register a pair. Each field is the command-line option of the same name.
+
+    Attributes:
+        window: The infrared values shown as black and white, in the file's own units.
+        black_hot: The infrared is dark where it is hot, so it is inverted.
+        false_colour: Take the brightness of coloured infrared as its intensity.
+        thermal_alpha: A lone picture's fourth channel is thermal, however it looks.
+        align: Estimate the alignment: True, or the `kind` for `estimate_alignment`.
+        alignment: An `Alignment`, any other `Warp`, or the path of an alignment's JSON, which is loaded.
+        stretch: Both pictures show one view, whatever their shapes.
+        max_megapixels: Larger files are refused.
+
+    >>> from pyfuse.alignment import PairOptions
+    >>> PairOptions(window=[20, 40]).window
+    (20.0, 40.0)
+    """
+
+    window: Window | None = None
+    black_hot: bool = False
+    false_colour: bool = False
+    thermal_alpha: bool = False
+    align: bool | str = False
+    alignment: Warp | str | os.PathLike[str] | None = None
+    stretch: bool = False
+    max_megapixels: float = MAX_MEGAPIXELS
+
+    def __post_init__(self) -> None:
+        if self.align not in (False, True, *GENERATORS):
+            raise InputError(f"align must be one of False, True, {', '.join(GENERATORS)}, not {self.align!r}")
+        if self.window is not None:
+            if np.shape(self.window) != (2,) or not -math.inf < self.window[0] < self.window[1] < math.inf:
+                raise InputError(f"window must be two numbers, the lower first, not {self.window}")
+            object.__setattr__(self, "window", tuple(map(float, self.window)))
+        if not self.max_megapixels > 0:
+            raise InputError(
+                f"the limit is {self.max_megapixels} megapixels", remedy="{max_megapixels} must be above 0"
+            )
+        if bool(self.align) + (self.alignment is not None) + self.stretch > 1:
+            raise InputError("the options conflict", remedy="give only one of {align}, {alignment} and {stretch}")
+        if isinstance(self.alignment, str | os.PathLike):
+            object.__setattr__(self, "alignment", Alignment.load(self.alignment))
+        if not (self.alignment is None or callable(self.alignment)):
+            raise InputError(f"alignment must be an Alignment, a Warp or a path, not {type(self.alignment).__name__}")
+
+    def load(self, ir: ImageSource, vi: ImageSource | None = None) -> LoadedPair:
+        """`pyfuse.io.load_pair` with these options.
+
+        >>> import numpy as np
+        >>> from pyfuse.alignment import PairOptions
+        >>> PairOptions(thermal_alpha=True).load(np.array([[[1, 2, 3, 4]]], np.uint8)).ir.pixels.tolist()
+        [[4]]
+        """
+        return load_pair(
+            ir, vi, false_colour=self.false_colour, thermal_alpha=self.thermal_alpha, max_megapixels=self.max_megapixels
+        )
+
+
+class Registration(NamedTuple):
+    """The steps from a rig's infrared samples to a model's input. They hold no pixels, so a video can reuse them.
+
+    Attributes:
+        rows: The infrared's rows without the camera's telemetry.
+        window: The values that become 0 and 1.
+        black_hot: Whether they are then inverted.
+        warp: The `Warp` onto the visible picture's pixels, or None if the pair is registered as it is.
+
+    >>> import torch
+    >>> from pyfuse.alignment import Registration
+    >>> steps = Registration(rows=slice(1, None), window=(20, 40), black_hot=False, warp=None)
+    >>> steps.apply(torch.tensor([[[[999.0], [25.0]]]]), (1, 1))
+    (tensor([[[[0.2500]]]]), None)
+    """
+
+    rows: slice
+    window: Window
+    black_hot: bool
+    warp: Warp | None
+
+    def apply(self, raw: Tensor, vi_shape: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
+        """Crops, windows and warps (1, 1, h, w) samples of any type, on their device. The result is that of `lay`.
+
+        >>> import torch
+        >>> from pyfuse.alignment import Registration
+        >>> Registration(slice(None), (0, 100), True, None).apply(torch.tensor([[[[25]]]]), (1, 1))[0].item()
+        0.75
+        """
+        return self.lay(apply_window(raw[:, :, self.rows], self.window, black_hot=self.black_hot), vi_shape)
+
+    def lay(self, ir: Tensor, vi_shape: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
+        """Only warps (1, 1, h, w) infrared that is already cropped and in 0-1.
+
+        Gives float32 (1, 1, H, W) infrared for a visible shape of (H, W, ...), and its coverage if it was warped.
+
+        >>> import numpy as np, torch
+        >>> from pyfuse.alignment import Alignment, Registration
+        >>> twice = Alignment([[2, 0, 0.5], [0, 2, 0.5], [0, 0, 1]], (1, 1), (2, 2))
+        >>> Registration(slice(None), (0, 1), False, twice).lay(torch.ones(1, 1, 1, 1), (2, 2))[0].tolist()
+        [[[[1.0, 1.0], [1.0, 1.0]]]]
+        """
+        if self.warp is None:
+            return ir, None
+        maps, wanted = self.warp(ir, vi_shape[:2]), (1, 1, *vi_shape[:2])
+        found = [tuple(x.shape) if isinstance(x, Tensor) else x for x in (maps if isinstance(maps, tuple) else [maps])]
+        if found != [wanted, wanted]:
+            raise InputError(f"a warp must return the infrared and its coverage as tensors of {wanted}, not {found}")
+        return maps[0].float(), maps[1].float()
+
+
+class RegisteredPair(NamedTuple):
+    """What `read_registered` gives: two pictures of one size.
+
+    Attributes:
+        name: What errors call the pair.
+        ir: float32 (H, W) in 0-1, with hot as 1.
+        vi: (H, W) or (H, W, 3), as uint8, uint16 or floats in 0-1.
+        coverage: float32 (H, W), 1 where there is infrared and 0 where there is none. None if nothing was warped.
+
+    >>> import numpy as np
+    >>> from pyfuse.alignment import read_registered
+    >>> pair = read_registered(np.full((1, 1), 255, np.uint8), np.full((1, 1), 255, np.uint8))
+    >>> pair.ir.tolist(), pair.vi.tolist(), pair.coverage
+    ([[1.0]], [[255]], None)
+    """
+
+    name: str
+    ir: np.ndarray
+    vi: np.ndarray
+    coverage: np.ndarray | None = None
+
+
+def read_registered(
+    ir: ImageSource, vi: ImageSource | None = None, options: PairOptions | None = None
+) -> RegisteredPair:
+    """Reads any pair that `pyfuse.fuse` takes, and gives the infrared as a model would see it.
+
+    The sources are those of `pyfuse.io.load_pair`, and `plan_registration` decides how they are laid together.
+
+    >>> import numpy as np
+    >>> from pyfuse.alignment import PairOptions, read_registered
+    >>> ir, vi = np.full((3, 4), 25.0), np.zeros((6, 8, 3), np.uint8)
+    >>> pair = read_registered(ir, vi, PairOptions(window=(20, 40)))
+    >>> pair.ir.shape, float(pair.ir.mean())
+    ((6, 8), 0.25)
+    """
+    options = options or PairOptions()
+    pair = options.load(ir, vi)
+    steps = plan_registration(pair, options)
+    scaled = as_tensor(apply_window(pair.ir.pixels[steps.rows], steps.window, black_hot=steps.black_hot))
+    with about(pair.name):
+        infrared, coverage = steps.lay(scaled, pair.vi.pixels.shape)
+    covered = None if coverage is None else coverage[0, 0].numpy(force=True)
+    return RegisteredPair(pair.name, infrared[0, 0].numpy(force=True), pair.vi.pixels, covered)
+
+
+def plan_registration(pair: LoadedPair, options: PairOptions) -> Registration:
+    """Chooses the rows, the window and the warp for a loaded pair.
+
+    The warp is the first of these that applies: `options.alignment`; an estimate, with `options.align`; a resize, with
+    `options.stretch`; the file's placement, which an estimate may correct by 5% of the diagonal; none, for equal
+    sizes; and a resize, unless the pictures evidently show different views, which raises InputError.
+
+    >>> import numpy as np
+    >>> from pyfuse.alignment import PairOptions, plan_registration
+    >>> from pyfuse.io import load_pair
+    >>> steps = plan_registration(load_pair(np.zeros((3, 4), np.uint8), np.zeros((6, 8), np.uint8)), PairOptions())
+    >>> steps.window, steps.warp.matrix.tolist()[0]
+    ((0, 255), [2.0, 0.0, 0.5])
+    """
+    ir, vi, rows = pair.ir, pair.vi.pixels, slice(None)
+    # A stated placement refers to the whole frame, and 8-bit pictures have no telemetry.
+    if options.alignment is None and pair.placement is None and ir.white != 255:
+        rows = scene_rows(ir.pixels, vi.shape)
+        ir = replace(ir, pixels=ir.pixels[rows])
+    steps = Registration(rows, ir.choose_window(options.window), options.black_hot, None)
+    same_size = ir.pixels.shape == vi.shape[:2]
+    if same_size and not options.align and options.alignment is None and (pair.placement is None or options.stretch):
+        return steps
+    with about(pair.name):
+        return steps._replace(warp=_choose_warp(ir.pixels, vi, pair.placement, steps.window, options))
+
+
+def _choose_warp(raw: np.ndarray, vi: np.ndarray, placement: Any, window: Window, options: PairOptions) -> Warp:
+    ir_size, vi_size = size_of(raw.shape), size_of(vi.shape)
+    if callable(options.alignment):
+        if isinstance(options.alignment, Alignment):
+            options.alignment.resized(ir_size, vi_size)  # refuses another rig's before any work is done
+        return options.alignment
+    resize = Alignment(resizing(ir_size, vi_size), ir_size, vi_size)
+    if options.stretch:
+        return resize
+    if callable(placement) and not options.align:
+        return placement
+    pictures = apply_window(raw, window, black_hot=options.black_hot), brightness(vi)
+    if options.align:
+        return estimate_alignment([pictures], "auto" if options.align is True else options.align)
+    if placement is not None:
+        recorded = Alignment(placement, ir_size, vi_size)
+        found, apart = second_opinion(pictures, recorded)
+        return found if found and apart < _PARALLAX * math.hypot(*vi_size) else recorded
+    sizes = f"{ir_size[0]}x{ir_size[1]} and {vi_size[0]}x{vi_size[1]}"
+    if not same_aspect(ir_size, vi_size):
+        raise InputError(f"{sizes} have different aspect ratios", remedy=_UNREGISTERED)
+    found, apart = second_opinion(pictures, resize)  # most cameras are 4:3, so equal shapes say little about views
+    if found and apart > _SAME_VIEW * math.hypot(*vi_size):
+        cause = f"{sizes} show different fields of view, with corners {apart:.0f} pixels apart"
+        raise InputError(cause, remedy=_UNREGISTERED)
+    return resize

@@ -1,0 +1,164 @@
+"""What `pyfuse align` does with a rig's files: pool its pairs, read a table of points, and draw a preview."""
+
+import csv
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+from pyfuse.alignment.estimate import MOST_PAIRS, UnmatchedError, estimate_alignment
+from pyfuse.alignment.matching import blurred
+from pyfuse.alignment.registration import PairOptions
+from pyfuse.alignment.transform import Alignment, resize, resizing, scaled, size_of
+from pyfuse.devices import as_tensor
+from pyfuse.errors import InputError, about
+from pyfuse.io.pair_names import WORDS, Pair
+from pyfuse.io.picture import to_unit
+
+COLUMNS = ("ir_x", "ir_y", "vi_x", "vi_y")
+_HEADINGS = {
+    heading: f"{side}_{axis}"
+    for side, words in WORDS.items()
+    for word in words
+    for axis in "xy"
+    for heading in (word + axis, axis + word)
+}
+_LARGEST_FILE = 2**17
+_DELIMITERS = "\t;|, "
+_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_COMMENT = re.compile(r"#(?!N/?[AV]|[A-Z/0]+[!?])")  # not a spreadsheet's #N/A or #VALUE!
+
+_LONGEST_SIDE = 800
+_SQUARES = 8
+_EDGE_PERCENTILE = 92
+_EDGE_COLOUR = np.array([0, 1, 0.2], np.float32)
+
+Row = tuple[int, list[str]]  # the line's number, and its cells
+
+
+def read_pictures(pair: Pair, options: PairOptions) -> tuple[np.ndarray, np.ndarray]:
+    """Both pictures as float32 in 0-1, each at its own size."""
+    loaded = options.load(pair.ir, pair.vi)
+    return loaded.ir.scaled(options.window, options.black_hot), to_unit(loaded.vi.pixels)
+
+
+def spread(pairs: Sequence[Pair]) -> list[Pair]:
+    """As many pairs as an estimate takes, from first to last, since neighbours often show the same scene."""
+    return [pairs[round(index)] for index in np.linspace(0, len(pairs) - 1, min(len(pairs), MOST_PAIRS))]
+
+
+def align_pairs(pairs: Sequence[Pair], options: PairOptions, kind: str) -> Alignment:
+    """`estimate_alignment`, reading one pair at a time, with errors that name the files."""
+    names: list[str] = []
+
+    def pictures() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for pair in pairs:
+            names.append(f"{pair.ir} and {pair.vi}")
+            yield read_pictures(pair, options)
+
+    try:
+        return estimate_alignment(pictures(), kind)
+    except InputError as error:
+        pooled = isinstance(error, UnmatchedError) and len(pairs) > 1
+        with about(f"{names[0]} (with {len(pairs) - 1} more pairs)" if pooled else names[-1]):
+            raise
+
+
+def read_points(path: Path) -> np.ndarray:
+    """(N, 4) rows in the order of `COLUMNS`. A header may name them in any order, among others."""
+    with path.open("rb") as file:
+        data = file.read(_LARGEST_FILE + 1)
+    if len(data) > _LARGEST_FILE:
+        raise InputError(f"is over {_LARGEST_FILE // 1024} KiB, too large for a table of points", subject=path)
+    try:
+        # Only numbers and the header matter, so a label in a Windows code page can do no harm.
+        text = data.decode(json.detect_encoding(data), errors="replace")
+        rows = max((_rows(text, delimiter) for delimiter in _DELIMITERS), key=_likeness)
+        places, body = _layout(rows)
+        return np.array([[_number(row, place) for place in places] for row in body])
+    except (InputError, csv.Error) as error:
+        raise InputError(str(error), subject=path) from error
+
+
+def _rows(text: str, delimiter: str) -> list[Row]:
+    reader = csv.reader(map(str.rstrip, text.splitlines(keepends=True)), delimiter=delimiter, skipinitialspace=True)
+    rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+    return [(line, cells) for line, cells in rows if any(cells)]
+
+
+def _numbers_in(cells: list[str]) -> int:
+    return sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
+
+
+def _likeness(rows: list[Row]) -> int:
+    """How much of the table is points or their headings. Under the wrong delimiter, little is."""
+    headings = {_column(cell) for _, cells in rows for cell in cells} - {None}
+    return len(headings) + sum(_numbers_in(cells) >= len(COLUMNS) for _, cells in rows)
+
+
+def _layout(rows: list[Row]) -> tuple[list[int], list[Row]]:
+    """Where the four columns are, and the rows that hold points."""
+    for index, (line, cells) in enumerate(rows):
+        names = [_column(cell) for cell in cells]
+        if any(names):
+            if missing := [column for column in COLUMNS if column not in names]:
+                raise InputError(f"line {line}: no column is named {missing[0]}")
+            if twice := [column for column in COLUMNS if names.count(column) > 1]:
+                raise InputError(f"line {line}: two columns are named {twice[0]}")
+            places, body = [names.index(column) for column in COLUMNS], rows[index + 1 :]
+            break
+    else:
+        places, body, cells = list(range(len(COLUMNS))), rows, list(COLUMNS)
+    body = [row for row in body if not _COMMENT.match(row[1][0]) or _numbers_in(row[1][1:]) >= len(COLUMNS)]
+    if not body:
+        raise InputError(f"holds no points; expected rows of {','.join(COLUMNS)}")
+    for line, row in body:
+        if any(row[len(cells) :]):
+            raise InputError(f"line {line}: has more than the {len(cells)} columns expected, {','.join(cells)}")
+    return places, body
+
+
+def _column(heading: str) -> str | None:
+    """Which of `COLUMNS` a heading such as "IR x", "x_vis" or "Thermal Y (px)" is."""
+    return _HEADINGS.get(re.sub(r"\([^()]*\)|\[[^][]*\]|[\W_]", "", heading.lower()))
+
+
+def _number(row: Row, place: int) -> float:
+    line, cells = row
+    cell = cells[place] if place < len(cells) else ""
+    if not _NUMBER.fullmatch(cell):
+        raise InputError(f"line {line}: expected a number, not {cell[:40]!r}; the columns are {','.join(COLUMNS)}")
+    return float(cell.replace(",", "."))
+
+
+def draw_preview(alignment: Alignment, ir: np.ndarray, vi: np.ndarray) -> np.ndarray:
+    """uint8 RGB: the infrared's edges drawn on the visible picture, beside a chequerboard of the two."""
+    vi_size = size_of(vi.shape)
+    size = scaled(vi_size, _LONGEST_SIDE / max(vi_size))
+    planes = [resize(as_tensor(plane), size)[0, 0] for plane in np.moveaxis(np.atleast_3d(vi), -1, 0)]
+    visible = torch.stack(planes, dim=-1).numpy()
+    fitted = alignment.resized(size_of(ir.shape), vi_size)
+    warped, coverage = Alignment(resizing(vi_size, size) @ fitted.matrix, fitted.ir_size, size).warp(ir, size[::-1])
+    outlined = visible + (coverage * _ridges(warped, coverage))[..., None] * (_EDGE_COLOUR - visible)
+    rows, columns = (np.arange(side) // (_LONGEST_SIDE // _SQUARES) % 2 for side in warped.shape)
+    chequers = rows[:, None] != columns
+    chequered = visible + (coverage * chequers)[..., None] * (warped[..., None] - visible)
+    halves = (np.rint(half.clip(0, 1) * 255).astype(np.uint8) for half in (outlined, chequered))
+    return np.hstack([np.broadcast_to(half, outlined.shape) for half in halves])
+
+
+def _ridges(picture: np.ndarray, coverage: np.ndarray) -> np.ndarray:
+    """Thin lines along the strongest edges, from 0 to 1."""
+    smooth = F.pad(blurred(as_tensor(picture), 1, 1, 2), (1, 1, 1, 1), mode="replicate")[0, 0].numpy()
+    down, across = (gradient[1:-1, 1:-1] for gradient in np.gradient(smooth))
+    strength = np.hypot(down, across)
+    around = np.pad(strength, 1)
+    beside = np.maximum(around[1:-1, :-2], around[1:-1, 2:])
+    above_or_below = np.maximum(around[:-2, 1:-1], around[2:, 1:-1])
+    crest = strength >= np.where(np.abs(across) > np.abs(down), beside, above_or_below)
+    strong = np.percentile(strength[coverage >= coverage.max() / 2], _EDGE_PERCENTILE) + 1e-4
+    return crest * (2 * strength / strong - 1).clip(0, 1)

@@ -1,0 +1,249 @@
+"""3x3 transforms of pixel coordinates, and `Alignment`, which stores one and resamples pictures through it.
+
+(0, 0) is the centre of the top-left pixel; x runs right and y down.
+"""
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+from torch.nn import functional as F
+
+from pyfuse.devices import as_tensor
+from pyfuse.errors import InputError, about
+from pyfuse.io.write import atomic_path
+
+Size = tuple[int, int]  # width, height
+
+FORMAT = 1
+OPENING = '{\n  "content": "pyfuse alignment",\n'
+_LARGEST_FILE = 2**16
+_ASPECT_SLACK = 0.01
+_BAND_PIXELS = 2**20
+_KEPT_PIXELS = 3840 * 2160  # up to video sizes, the grid and coverage are kept: 12 bytes a pixel
+_MOST_ENLARGEMENT = 4  # beyond it, straight lines between cubic samples look just as smooth
+_FEATHER = 0.08  # of the overlap's shorter side
+_FEATHER_PER_GAP = 4  # a sliver left uncovered costs only a narrow fade
+
+
+class Alignment:
+    """Where each infrared pixel lies in the visible picture.
+
+    `matrix` is 3x3, and takes an infrared (x, y, 1) to a multiple of the visible (x, y, 1). Pixel centres are at
+    whole numbers: (0, 0) is the middle of the top-left pixel, as in OpenCV. Sizes are (width, height).
+    """
+
+    def __init__(self, matrix: ArrayLike, ir_size: Size, vi_size: Size) -> None:
+        self.ir_size, self.vi_size = _checked_size(ir_size, "ir_size"), _checked_size(vi_size, "vi_size")
+        self.matrix = _checked_matrix(matrix, self.ir_size)
+        self._resampler: _Resampler | None = None
+
+    def __repr__(self) -> str:
+        return f"Alignment({self.matrix.tolist()}, {self.ir_size}, {self.vi_size})"
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Alignment":
+        """Read what `save` wrote."""
+        with Path(path).open("rb") as file:
+            text = file.read(_LARGEST_FILE)
+        try:
+            stored = json.loads(text)
+            if stored["format"] != FORMAT:
+                raise InputError(f"is in format {stored['format']!r}, and this pyfuse reads format {FORMAT}")
+            return cls(stored["matrix"], stored["ir_size"], stored["vi_size"])
+        except InputError:
+            with about(path):
+                raise
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            cause = f"{error} is missing" if isinstance(error, KeyError) else error
+            raise InputError(f"not the JSON that `pyfuse align` writes ({cause})", subject=path) from error
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write JSON, atomically."""
+        rows = ",\n".join(f"    {json.dumps(row)}" for row in self.matrix.tolist())
+        text = (
+            f'{OPENING}  "format": {FORMAT},\n  "ir_size": {list(self.ir_size)},\n'
+            f'  "vi_size": {list(self.vi_size)},\n  "matrix": [\n{rows}\n  ]\n}}\n'
+        )
+        with atomic_path(path) as temporary:
+            temporary.write_bytes(text.encode())
+
+    def resized(self, ir_size: Size, vi_size: Size) -> "Alignment":
+        """The same alignment for the same two views at other resolutions."""
+        for role, old, new in (("infrared", self.ir_size, ir_size), ("visible", self.vi_size, vi_size)):
+            if not same_aspect(old, new):
+                raise InputError(
+                    f"the alignment is for {role} pictures of {old[0]}x{old[1]}, and {new[0]}x{new[1]} has another "
+                    "aspect ratio; run `pyfuse align` on pictures of this size"
+                )
+        matrix = resizing(self.vi_size, vi_size) @ self.matrix @ resizing(ir_size, self.ir_size)
+        return Alignment(matrix, ir_size, vi_size)
+
+    def warp(self, ir: np.ndarray, vi_shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+        """Lay (H, W) infrared over a visible array of shape `vi_shape`. Returns two new float32 (H, W) arrays.
+
+        The first is the infrared, whose border is continued outside the overlap. The second, `coverage`, is 1 within
+        the overlap and fades to 0 at its edge, so that `vi + coverage * (fused - vi)` has no seam.
+        """
+        if ir.ndim != 2:
+            raise InputError(f"expected a shape of (H, W), not {ir.shape}", subject="ir")
+        warped, coverage = self(as_tensor(ir), vi_shape)
+        return warped[0, 0].numpy(), coverage[0, 0].numpy()
+
+    def __call__(self, ir: Tensor, vi_shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+        """`warp` for a float32 (1, 1, H, W) tensor. The results have those four axes too, and its device."""
+        sizes, resampler = (size_of(ir.shape[2:]), size_of(vi_shape)), self._resampler
+        if resampler is None or resampler.sizes != sizes or resampler.device != ir.device:
+            resampler = self._resampler = _Resampler(self.resized(*sizes).matrix, *sizes, ir.device)
+        return resampler(ir)
+
+    warp_tensor = __call__  # OLD
+
+
+def size_of(shape: tuple[int, ...]) -> Size:
+    """The size of an array of (H, W) or (H, W, C)."""
+    return shape[1], shape[0]
+
+
+def corners(size: Size) -> np.ndarray:
+    """The four outer corners of a picture, clockwise from the top left."""
+    return np.array([[0, 0], [1, 0], [1, 1], [0, 1]]) * size - 0.5
+
+
+def homogeneous(points: np.ndarray) -> np.ndarray:
+    return np.column_stack([points, np.ones(len(points))])
+
+
+def project(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Where (N, 2) points land."""
+    landed = homogeneous(points) @ matrix.T
+    return landed[:, :2] / landed[:, 2:]
+
+
+def resizing(old: Size, new: Size) -> np.ndarray:
+    """From a picture's pixels to those of the same picture at another size."""
+    x, y = np.divide(new, old)
+    return np.array([[x, 0, (x - 1) / 2], [0, y, (y - 1) / 2], [0, 0, 1]])
+
+
+def magnification(matrix: np.ndarray, size: Size) -> np.ndarray:
+    """How much longer a picture's rows and its columns become, on average."""
+    outline = project(matrix, corners(size))
+    top, right, bottom, left = np.linalg.norm(outline - np.roll(outline, -1, axis=0), axis=1)
+    return np.array([top + bottom, left + right]) / 2 / size
+
+
+def scaled(size: Size, factor: float | np.ndarray) -> Size:
+    width, height = np.rint(np.multiply(size, factor)).clip(1)
+    return int(width), int(height)
+
+
+def shift(x: float, y: float) -> np.ndarray:
+    return np.array([[1, 0, x], [0, 1, y], [0, 0, 1]], np.float64)
+
+
+def turning(size: Size, degrees: float, scale: float = 1) -> np.ndarray:
+    """Turn a picture clockwise, and scale it, about its centre."""
+    cos, sin = scale * np.cos(np.radians(degrees)), scale * np.sin(np.radians(degrees))
+    centre = (np.array(size) - 1) / 2
+    return shift(*centre) @ np.array([[cos, -sin, 0], [sin, cos, 0], [0, 0, 1]]) @ shift(*-centre)
+
+
+def corner_distance(first: np.ndarray, second: np.ndarray, size: Size) -> float:
+    """The mean distance between where two matrices put the corners of a picture."""
+    return float(np.linalg.norm(project(first, corners(size)) - project(second, corners(size)), axis=1).mean())
+
+
+def same_aspect(first: Size, second: Size) -> bool:
+    return abs(first[0] * second[1] / (first[1] * second[0]) - 1) <= _ASPECT_SLACK
+
+
+def resize(pictures: Tensor, size: Size) -> Tensor:
+    """(N, C, H, W) at another size, without aliasing."""
+    shape = size[::-1]
+    return pictures if pictures.shape[2:] == shape else F.interpolate(pictures, shape, mode="bicubic", antialias=True)
+
+
+def sampling_grid(to_source: np.ndarray, source_size: Size, x: Tensor, y: Tensor) -> Tensor:
+    """The `grid_sample` grid, (1, H, W, 2), for the pixels in columns x (W) and rows y (H, 1)."""
+    centred = shift(-0.5, -0.5) @ resizing(source_size, (2, 2))
+    u, v, w = (a * x + (b * y + c) for a, b, c in (centred @ to_source).tolist())
+    w.clamp_(min=1e-6)  # past the horizon
+    return torch.stack([u.div_(w).clamp_(-2, 2), v.div_(w).clamp_(-2, 2)], dim=-1)[None]
+
+
+class _Resampler:
+    """One transform between two sizes, applied band by band on one device."""
+
+    def __init__(self, matrix: np.ndarray, ir_size: Size, vi_size: Size, device: torch.device) -> None:
+        self.sizes, self.device = (ir_size, vi_size), device
+        scale = magnification(matrix, ir_size)
+        self._source_size = scaled(ir_size, scale.clip(max=_MOST_ENLARGEMENT))
+        self._mode = "bilinear" if scale.min() >= 2 else "bicubic"
+        if scale.min() > 0.95 and scale.max() < 1.5:  # near enough for one interpolation
+            self._source_size = ir_size
+        self._to_source = np.linalg.inv(matrix)
+        self._fades = _fades(matrix, ir_size, vi_size)
+        self._kept = list(self._bands()) if vi_size[0] * vi_size[1] <= _KEPT_PIXELS else None
+
+    def __call__(self, ir: Tensor) -> tuple[Tensor, Tensor]:
+        source = resize(ir, self._source_size)
+        warped, coverage = (ir.new_empty(1, 1, *self.sizes[1][::-1]) for _ in range(2))
+        for rows, grid, covered in self._kept or self._bands():
+            band = F.grid_sample(source, grid, self._mode, padding_mode="border", align_corners=False)
+            warped[:, :, rows], coverage[:, :, rows] = band, covered
+        low, high = ir.aminmax()  # cubics overshoot; the CPU clamps to one tensor ten times as fast as to two
+        return warped.clamp_min_(low).clamp_max_(high), coverage
+
+    def _bands(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        ir_size, (width, height) = self.sizes
+        step = max(1, _BAND_PIXELS // width)
+        for top in range(0, height, step):
+            rows = slice(top, min(top + step, height))
+            x = torch.arange(width, device=self.device).float()
+            y = torch.arange(rows.start, rows.stop, device=self.device).float()[:, None]
+            coverage = x.new_ones(len(y), width)
+            for a, b, c in self._fades:
+                depth = (a * x + (b * y + c)).clamp_(0, 1)
+                coverage *= depth * depth * (3 - 2 * depth)
+            yield rows, sampling_grid(self._to_source, ir_size, x, y), coverage
+
+
+def _fades(matrix: np.ndarray, ir_size: Size, vi_size: Size) -> list[list[float]]:
+    """For each infrared border that crosses the visible picture, (a, b, c): ax + by + c is 0 on it and 1 inside."""
+    outline = homogeneous(project(matrix, corners(ir_size)))
+    widest = _FEATHER * min(*magnification(matrix, ir_size) * ir_size, *vi_size)
+    fades = []
+    for line in np.cross(outline, np.roll(outline, -1, axis=0)):
+        inward = line / np.hypot(*line[:2]) * np.sign(line @ outline.mean(axis=0))
+        gap = -(homogeneous(corners(vi_size)) @ inward).min()
+        if gap > 0.5:
+            fades.append((inward / min(widest, _FEATHER_PER_GAP * gap)).tolist())
+    return fades
+
+
+def _checked_size(size: Size, name: str) -> Size:
+    sides = list(size) if isinstance(size, list | tuple | np.ndarray) else []
+    if len(sides) != 2 or not all(isinstance(side, int | np.integer) and 0 < side < 2**31 for side in sides):
+        raise InputError(f"{name} must be a width and a height in whole pixels, not {size!r}")
+    return int(sides[0]), int(sides[1])
+
+
+def _checked_matrix(values: ArrayLike, ir_size: Size) -> np.ndarray:
+    try:
+        matrix = np.array(values, np.float64).reshape(3, 3)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise InputError("the matrix must be three rows of three numbers") from error
+    if not np.isfinite(matrix).all():
+        raise InputError("the matrix holds NaN or infinity")
+    depths = homogeneous(corners(ir_size)) @ matrix[2]
+    if depths.min() * depths.max() <= 0 or np.linalg.matrix_rank(matrix) < 3:
+        raise InputError("the matrix flattens or folds the infrared picture")
+    matrix /= matrix[2, 2]
+    matrix.flags.writeable = False  # the resampler is made from it once
+    return matrix

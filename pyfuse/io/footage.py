@@ -1,0 +1,192 @@
+"""Open two videos or frame folders on one clock, and match their frames by time."""
+
+import re
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from fractions import Fraction
+from itertools import chain, islice
+from pathlib import Path
+from statistics import median_low
+
+from pyfuse.errors import InputError, Note
+from pyfuse.io.pairing import find_pairs, pictures_below
+from pyfuse.io.read import load_picture
+from pyfuse.io.video import Colour, Frame, VideoReader, as_infrared, as_visible, as_yuv, open_container
+from pyfuse.io.video_write import VideoHeader
+
+FOLDER_RATE = Fraction(30)
+
+_HAND_START = Fraction(2)  # seconds by which two cameras that are started and stopped by hand may differ
+# An infrared frame serves this far from its own time, so that a few dropped frames do not make the heat blink.
+_MAX_GAP_SECONDS = Fraction(1, 10)
+_MAX_GAP_INTERVALS = Fraction(3, 2)
+_KEPT_INTERVALS = 9
+
+
+@dataclass
+class Footage:
+    """Two recordings on one clock."""
+
+    ir: Iterator[Frame]
+    vi: Iterator[Frame]
+    header: VideoHeader
+    """Of the visible one."""
+    count: int | None
+    """How many visible frames to expect."""
+    files: list[Path]
+    problems: list[Note]
+    """A note for each file or long stretch of time that has no partner."""
+    notes: list[Note] = field(default_factory=list)
+    """The same for stretches as short as any two cameras leave."""
+
+
+@contextmanager
+def open_footage(
+    ir: Path, vi: Path, *, rate: Fraction | None, ir_offset: Fraction, keep_yuv: bool, max_megapixels: float
+) -> Iterator[Footage]:
+    """Folders run at `rate`: by default that of the video beside them, or else 30 frames a second."""
+    with ExitStack() as stack:
+        ir_video, vi_video = (
+            None if path.is_dir() else VideoReader(path, stack.enter_context(open_container(path)), max_megapixels)
+            for path in (ir, vi)
+        )
+        videos = [video for video in (ir_video, vi_video) if video]
+        if rate and len(videos) == 2:
+            raise InputError("videos keep their own timestamps", remedy="{fps} is for folders of frames")
+        rate = rate or (videos[0].rate if videos else FOLDER_RATE)
+        ir_files, vi_files, problems = _frame_files(ir, vi)
+        shared_clock = len(videos) == 2 and videos[0].has_broadcast_clock == videos[1].has_broadcast_clock
+        ir_start, vi_start = (video.start if video and not shared_clock else 0 for video in (ir_video, vi_video))
+
+        ir_frames = ir_video.frames(as_infrared) if ir_video else _pictures(ir_files, "ir", rate, max_megapixels)
+        if vi_video:
+            vi_frames = vi_video.frames(as_yuv if keep_yuv and vi_video.is_yuv else as_visible)
+            header = VideoHeader(vi_video.rate, vi_video.time_base, vi_video.colour, vi_video.pixel_aspect)
+        else:
+            vi_frames, header = _pictures(vi_files, "vi", rate, max_megapixels), VideoHeader(rate, 1 / rate, Colour())
+        shift = vi_start - ir_start + ir_offset
+        yield Footage(
+            (frame._replace(time=frame.time + shift) for frame in ir_frames),
+            vi_frames,
+            header,
+            vi_video.count if vi_video else len(vi_files),
+            [ir, vi, *ir_files, *vi_files],
+            problems,
+        )
+
+
+def match_frames(
+    ir: Iterator[Frame], vi: Iterator[Frame], names: tuple[Path, Path], footage: Footage
+) -> Iterator[tuple[Frame | None, Frame]]:
+    """The nearest infrared frame for each visible one while both cameras run, or None within a gap in the infrared.
+
+    `footage` is told of the gaps, and of the visible frames that are left out.
+    """
+    infrared, first = _Playhead(ir), next(vi)
+    start, first_gap = infrared.frame.time, None
+    matched = early = late = missing = Fraction(0)  # seconds
+    for frame in chain([first], vi):
+        nearest = infrared.seek(frame.time)
+        if frame.time + frame.duration / 2 < start:
+            early += frame.duration
+        elif infrared.at_end and frame.time >= nearest.time + nearest.duration:
+            late += frame.duration
+            if not _is_little(early + late + missing, matched):
+                break  # decoding the rest would tell nothing more
+        elif start < frame.time and abs(frame.time - nearest.time) > infrared.max_gap:
+            missing, first_gap = missing + frame.duration, frame.time if first_gap is None else first_gap
+            yield None, frame
+        else:
+            matched += frame.duration
+            yield nearest, frame
+    if not matched:
+        raise InputError(
+            f"{names[0]} starts at {float(start):.2f} s and {names[1]} at {float(first.time):.2f} s, so they share no "
+            "moment",
+            remedy="{ir_offset} moves the infrared by a number of seconds",
+        )
+    notes = footage.notes if _is_little(early + late + missing, matched) else footage.problems
+    if early:
+        cause = f"what precedes {float(start):.2f} s is left out, since {names[0]} starts there"
+        notes.append(Note(cause, subject=names[1]))
+    if first_gap is not None:
+        gaps = f"{float(missing):.2f} s in all, first at {float(first_gap):.2f} s"
+        notes.append(Note(f"has no frames for {gaps}, so {names[1]} shows alone there", subject=names[0]))
+    if late:
+        end = float(nearest.time + nearest.duration)
+        notes.append(Note(f"what follows {end:.2f} s is left out, since {names[0]} ends there", subject=names[1]))
+
+
+class _Playhead:
+    """Moves through frames, and learns their usual interval from their times: stated rates are often wrong."""
+
+    def __init__(self, frames: Iterator[Frame]) -> None:
+        self._frames, self.frame = frames, next(frames)
+        self._ahead: deque[Frame] = deque()
+        self._intervals: deque[Fraction] = deque(maxlen=_KEPT_INTERVALS)
+        self._read(2)  # so that a gap straight after the first frame is not taken for the usual interval
+
+    def seek(self, time: Fraction) -> Frame:
+        """Go on to the frame nearest to `time`."""
+        while self._ahead and self._ahead[0].time - time < time - self.frame.time:
+            self._read(1)
+            self.frame = self._ahead.popleft()
+        return self.frame
+
+    @property
+    def at_end(self) -> bool:
+        return not self._ahead
+
+    @property
+    def max_gap(self) -> Fraction:
+        return max(_MAX_GAP_SECONDS, _MAX_GAP_INTERVALS * median_low(self._intervals or [self.frame.duration]))
+
+    def _read(self, count: int) -> None:
+        for frame in islice(self._frames, count):
+            self._intervals.append(frame.time - (self._ahead[-1] if self._ahead else self.frame).time)
+            self._ahead.append(frame)
+
+
+def _is_little(left_out: Fraction, matched: Fraction) -> bool:
+    return left_out <= max(matched / 10, min(matched / 2, _HAND_START))
+
+
+def _frame_files(ir: Path, vi: Path) -> tuple[list[Path], list[Path], list[Note]]:
+    """Two folders go by name, so that a lost frame shifts nothing. If no names match, they go by order."""
+    ir_files, vi_files = (_in_order(path) if path.is_dir() else [] for path in (ir, vi))
+    if not (ir_files and vi_files):
+        return ir_files, vi_files, []
+    try:
+        pairing = find_pairs(ir, vi)
+    except InputError:
+        if len(ir_files) != len(vi_files) or ir.samefile(vi):
+            raise
+        return ir_files, vi_files, []
+    pairs = sorted(pairing.pairs, key=lambda pair: _natural(pair.name))
+    return [pair.ir for pair in pairs], [pair.vi for pair in pairs], pairing.problems
+
+
+def _in_order(folder: Path) -> list[Path]:
+    pictures = sorted(pictures_below(folder), key=lambda picture: _natural(picture.named(picture.stem)))
+    if not pictures:
+        raise InputError("holds no pictures", subject=folder)
+    return [picture.path for picture in pictures]
+
+
+def _natural(name: str) -> list[str | Fraction]:
+    """Frame 2 goes before frame 10, and 1.25 seconds before 1.5."""
+    parts = re.split(r"([0-9]+(?:\.[0-9]+)?)", name.casefold())
+    return [Fraction(part) if index % 2 else part for index, part in enumerate(parts)]
+
+
+def _pictures(files: list[Path], role: str, rate: Fraction, max_megapixels: float) -> Iterator[Frame]:
+    size = None
+    for index, path in enumerate(files):
+        picture = load_picture(path, role, max_megapixels=max_megapixels)
+        height, width = picture.pixels.shape[:2]
+        size = size or (width, height)
+        if size != (width, height):
+            raise InputError(f"is {width}x{height}, but the frames before it are {size[0]}x{size[1]}", subject=path)
+        yield Frame(index / rate, 1 / rate, picture)

@@ -1,0 +1,245 @@
+"""Decide from their names which pictures belong together. Where there is a choice, nothing is paired."""
+
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import NamedTuple
+
+from PIL import ExifTags, Image
+
+from pyfuse.errors import Note
+
+WORDS = {
+    "ir": ("ir", "infrared", "inf", "thermal", "lwir"),
+    "vi": ("vi", "vis", "visible", "visual", "rgb"),
+}
+NO_SIDE = "the name does not tell infrared from visible"
+_LETTERS = {"ir": "t", "vi": "vw"}  # DJI's, which count only at the end
+
+# DJI's cameras write a file for each lens at every shot.
+_LENSES = {
+    **dict.fromkeys(("t", "thrm"), "thermal"),
+    **dict.fromkeys(("v", "w", "wide"), "wide"),
+    **dict.fromkeys(("z", "zoom"), "zoom"),
+    **dict.fromkeys(("s", "scrn"), "screen"),
+}
+_DJI_NAME = re.compile(
+    rf"(?P<shot>(?P<lead>.*DJI_)(?:(?P<stamp>\d{{14}})_)?(?P<number>\d{{3,5}}))"
+    rf"_(?P<lens>{'|'.join(_LENSES)})(?P<tail>[-_ ].*)?",
+    re.IGNORECASE | re.ASCII,
+)
+_SAME_SHOT = timedelta(seconds=2)  # the lenses' files are stamped as they are written
+
+_Readings = list[tuple[str, str]]  # each a side and a stem
+
+
+class Pair(NamedTuple):
+    name: str  # subfolders and stem, without marker or suffix: "test/00123"
+    ir: Path
+    vi: Path
+
+
+@dataclass
+class Pairing:
+    pairs: list[Pair] = field(default_factory=list)  # sorted by name
+    problems: list[Note] = field(default_factory=list)  # a line for each unpaired file or ambiguous name
+    files: list[Path] = field(default_factory=list)  # every picture considered, paired or not
+    passed_over: list[Note] = field(default_factory=list)  # a line for each folder in which no name tells a side
+
+
+class PictureFile(NamedTuple):
+    side: str  # "ir" or "vi" if its folder tells, and else ""
+    folder: tuple[str, ...]  # below the root, leaving out the folder that names the side
+    stem: str
+    path: Path
+
+    def named(self, stem: str) -> str:
+        """Where a marker was the whole stem, as in street/ir.png, the folder names the pair."""
+        return "/".join((*self.folder, stem) if stem else self.folder) or "fused"
+
+
+def _ambiguous(paths: Iterable[Path]) -> Note:
+    return Note("ambiguous, since more than two files share a name", subject=_listed(paths))
+
+
+def _listed(paths: Iterable[Path]) -> Path | str:
+    first, *others = paths
+    return ", ".join(map(str, (first, *others))) if others else first
+
+
+def _markers(side: str) -> re.Pattern[str]:
+    word, gap = f"(?:{'|'.join(WORDS[side])})", "[-_. ]"
+    start = rf"^{word}(?:{gap}+|(?=\d)|$)"
+    end = rf"(?:{gap}+|(?<=\d)){word}$|_[{_LETTERS[side]}]$"
+    middle = rf"{gap}+{word}(?={gap})|(?<={gap}){word}(?=\d)"  # one gap stays, or 1_ir2 would be 12
+    return re.compile(f"{start}|{end}|{middle}", re.IGNORECASE)
+
+
+_MARKERS = {side: _markers(side) for side in WORDS}
+
+
+def _readings(stem: str) -> list[tuple[str, str]]:
+    """For each marker in `stem`, its side and the stem without it: thermal_survey_vis can be read in two ways."""
+    return [
+        (side, stem[: marker.start()] + stem[marker.end() :])
+        for side, markers in _MARKERS.items()
+        for marker in markers.finditer(stem)
+    ]
+
+
+def folded(name: str) -> str:
+    """Equal for names that differ only in case, or in how accents are stored, as between macOS and Linux."""
+    return unicodedata.normalize("NFC", name.lower())  # casefold would take Maße for Masse
+
+
+def tells_side(file: PictureFile) -> bool:
+    return bool(_readings(file.stem) or _DJI_NAME.fullmatch(file.stem))
+
+
+def match(pictures: list[PictureFile]) -> Pairing:
+    pairing = Pairing(files=[picture.path for picture in pictures])
+    rest = _match_dji_shots(pictures, pairing)
+    # Whole names go first, so that a marker is never cut from a name which both folders share.
+    for picture in _match_by(_without_marker, _match_by(_whole, rest, pairing), pairing):
+        sides = {side for side, _ in _without_marker(picture)}
+        lacking = "visible" if sides == {"ir"} else "infrared"
+        cause = f"no {lacking} picture has a matching name" if len(sides) == 1 else NO_SIDE
+        pairing.problems.append(Note(cause, subject=picture.path))
+    pairing.pairs.sort()
+    return pairing
+
+
+def _whole(picture: PictureFile) -> _Readings:
+    return [(picture.side, picture.stem)] if picture.side else []
+
+
+def _without_marker(picture: PictureFile) -> _Readings:
+    return [(side, stem) for side, stem in _readings(picture.stem) if picture.side in ("", side)] + _whole(picture)
+
+
+def _match_by(
+    read: Callable[[PictureFile], _Readings], pictures: list[PictureFile], pairing: Pairing
+) -> list[PictureFile]:
+    """Record the names that both sides have, and return the other pictures."""
+    # By folded name, then by the picture's index: its side, and the name as it spells it.
+    names: dict[str, dict[int, tuple[str, str]]] = defaultdict(dict)
+    for index, picture in enumerate(pictures):
+        for side, stem in read(picture):
+            name = picture.named(stem)
+            names[folded(name)][index] = side, name
+    groups: dict[tuple[int, ...], dict[int, tuple[str, str]]] = {}
+    for group in names.values():
+        if len({side for side, _ in group.values()}) == 2:
+            groups.setdefault(tuple(group), group)
+    uses = Counter(index for indices in groups for index in indices)
+    for group in groups.values():
+        if len(group) == 2 and all(uses[index] == 1 for index in group):
+            ir, vi = sorted(group, key=group.__getitem__)
+            pairing.pairs.append(Pair(group[vi][1], pictures[ir].path, pictures[vi].path))
+        else:
+            pairing.problems.append(_ambiguous(pictures[index].path for index in group))
+    return [picture for index, picture in enumerate(pictures) if index not in uses]
+
+
+class _DjiFile(NamedTuple):
+    picture: PictureFile
+    lens: str  # "" if it lies in the other side's folder
+    series: tuple[str, str]  # what users and flight plans put before and after DJI's own name
+    number: int
+    stamp: str | None
+    name: str
+    time: datetime | None = None
+
+
+def _match_dji_shots(pictures: list[PictureFile], pairing: Pairing) -> list[PictureFile]:
+    """Record what becomes of DJI's files, in each folder that has both kinds, and return the other pictures."""
+    folders, rest = defaultdict(list), []
+    for picture in pictures:
+        if found := _DJI_NAME.fullmatch(picture.stem):
+            folders[folded("/".join(picture.folder))].append(_dji_file(picture, found))
+        else:
+            rest.append(picture)
+    for frames in folders.values():
+        lenses = {frame.lens for frame in frames}
+        visible = "wide" if "wide" in lenses else "zoom"  # never a mixture, since their views differ
+        if not {"thermal", visible} <= lenses:
+            rest += (frame.picture for frame in frames)
+            continue
+        for shot in _shots([frame._replace(time=_time(frame)) for frame in frames], visible):
+            _record(shot, visible, pairing)
+    return rest
+
+
+def _dji_file(picture: PictureFile, found: re.Match[str]) -> _DjiFile:
+    lens, tail = _LENSES[found["lens"].lower()], found["tail"] or ""
+    if picture.side not in ("", "ir" if lens == "thermal" else "vi"):
+        lens = ""
+    series = folded(found["lead"]), folded(tail)
+    return _DjiFile(picture, lens, series, int(found["number"]), found["stamp"], picture.named(found["shot"] + tail))
+
+
+def _time(frame: _DjiFile) -> datetime | None:
+    try:
+        digits = frame.stamp or re.sub(r"\D", "", _exif_time(frame.picture.path))
+        return datetime.fromisoformat(f"{digits[:8]}T{digits[8:14]}")
+    except Exception:  # a broken picture is reported when it is read
+        return None
+
+
+def _exif_time(path: Path) -> str:
+    with Image.open(path, formats=("JPEG", "TIFF")) as image:
+        return image.getexif().get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.DateTimeOriginal]
+
+
+def _shots(frames: list[_DjiFile], visible: str) -> list[list[_DjiFile]]:
+    """Most cameras number shots. The Mavic 2 Enterprise numbers files, so its thermal one is a neighbour."""
+
+    def pairs_in(shots: list[list[_DjiFile]]) -> int:
+        return sum({"thermal", visible} <= {frame.lens for frame in shot} for shot in shots)
+
+    shots = list(_grouped(frames, 0))
+    if pairs_in(shots) or any(frame.stamp for frame in frames):
+        return shots
+    fewer, more = sorted((list(_grouped(frames, step)) for step in (-1, 1)), key=pairs_in)
+    return more if pairs_in(more) > 2 * pairs_in(fewer) else shots
+
+
+def _grouped(frames: list[_DjiFile], step: int) -> Iterator[list[_DjiFile]]:
+    """The shots, if a thermal file's number is `step` past its partners'. Numbers recur, so times must agree too."""
+    numbered = defaultdict(list)
+    for frame in frames:
+        numbered[frame.series, frame.number - step * (frame.lens == "thermal")].append(frame)
+    for group in numbered.values():
+        timed = sorted((frame.time, index) for index, frame in enumerate(group) if frame.time)
+        if len(timed) < len(group):
+            # Without times only an equal name is evidence.
+            named = defaultdict(list)
+            for frame in group:
+                named[frame.number, frame.stamp].append(frame)
+            yield from named.values()
+            continue
+        shot: list[_DjiFile] = []
+        for position, (time, index) in enumerate(timed):
+            # With a step the next shot's file is a candidate too, and it may be only two seconds later.
+            if shot and time - timed[position - 1][0] > (_SAME_SHOT / 2 if step else _SAME_SHOT):
+                yield shot
+                shot = []
+            shot.append(group[index])
+        yield shot
+
+
+def _record(shot: list[_DjiFile], visible: str, pairing: Pairing) -> None:
+    """The zoom and screen pictures of a paired shot are spare, and no problem."""
+    ir, vi = ([frame for frame in shot if frame.lens == lens] for lens in ("thermal", visible))
+    if not (ir and vi):
+        lacking = visible if ir else "thermal"
+        paths = _listed(frame.picture.path for frame in shot)
+        pairing.problems.append(Note(f"no {lacking} picture has the same number and time", subject=paths))
+    elif len(ir) + len(vi) > 2:
+        pairing.problems.append(_ambiguous(frame.picture.path for frame in (*ir, *vi)))
+    else:
+        pairing.pairs.append(Pair(vi[0].name, ir[0].picture.path, vi[0].picture.path))

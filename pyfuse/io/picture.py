@@ -1,0 +1,191 @@
+"""A picture in memory: its samples, what they measure, and their brightness. Channels come last."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from pyfuse.errors import InputError
+from pyfuse.io.metadata import Metadata
+from pyfuse.io.thermal import Window, apply_window, check_window, find_window
+
+Unit = Literal["levels", "counts", "degrees"]
+Pixels = TypeVar("Pixels", bound=Any)  # a NumPy array or a torch tensor
+
+MAX_MEGAPIXELS = 200.0
+
+_ROUNDING_SLACK = 1 / 255
+_BAND_PIXELS = 2**16
+
+
+@dataclass(frozen=True, eq=False)
+class Picture:
+    """Upright pixels, and what their file says about them.
+
+    A reader need only give `pixels`. `load_infrared` and `load_visible` fill in the rest.
+
+    Attributes:
+        pixels: (H, W) or (H, W, channels), in the file's own sample type.
+        unit: "levels" for a finished picture, which is shown from 0 to `white`. "counts" for raw data on an unknown
+            scale, and "degrees" for Celsius, which both need a window. With None, the sample type decides.
+        valid: Boolean (H, W), false where nothing was measured. None if no pixel is missing.
+        metadata: A function that gives the file's EXIF, GPS and GeoTIFF tags, which are parsed only on demand.
+        name: What errors call the picture.
+        white: The sample value of white, if the unit is "levels".
+        stored_in_colour: Whether a visible picture came with three channels, even if they proved equal.
+
+    >>> import numpy as np
+    >>> from pyfuse.io import Picture
+    >>> Picture(np.array([[20.0, 25.0, 45.0]]), unit="degrees").scaled(window=(20, 40)).tolist()
+    [[0.0, 0.25, 1.0]]
+    """
+
+    pixels: np.ndarray
+    unit: Unit | None = None
+    valid: np.ndarray | None = None
+    metadata: Callable[[], Metadata] = Metadata
+    name: str = ""
+    white: int | None = None
+    stored_in_colour: bool = False
+    no_data = None  # OLD
+
+    def choose_window(self, window: Window | None = None) -> Window:
+        """The infrared values to show as black and white.
+
+        They are `window` if it is given, 0 and `white` for a finished picture, and else found from the pixels.
+        A `window` far below every value, such as degrees for a file of counts, raises InputError.
+
+        >>> import numpy as np
+        >>> from pyfuse.io import load_infrared
+        >>> load_infrared(np.array([[8000, 8100]], np.uint16)).choose_window()
+        (8000.0, 8100.0)
+        """
+        if window:
+            check_window(self.pixels, window, self.name)
+            return window
+        return (0, self.white) if self.white else find_window(self.pixels)
+
+    def scaled(self, window: Window | None = None, black_hot: bool = False) -> np.ndarray:
+        """Infrared as a new float32 (H, W) array in 0-1, with hot as 1: clip((pixels - low) / (high - low), 0, 1).
+
+        `choose_window(window)` gives low and high, and `black_hot` inverts the result. Missing pixels get the median.
+
+        >>> import numpy as np
+        >>> from pyfuse.io import load_infrared
+        >>> load_infrared(np.array([[0, 255]], np.uint8)).scaled(black_hot=True).tolist()
+        [[1.0, 0.0]]
+        """
+        return apply_window(self.pixels, self.choose_window(window), black_hot=black_hot)
+
+
+class LoadedPair(NamedTuple):
+    """What `load_pair` gives: two pictures, each at its own size.
+
+    Attributes:
+        name: What errors call the pair.
+        ir: The infrared `Picture`, as `load_infrared` gives it.
+        vi: The visible `Picture`, as `load_visible` gives it.
+        placement: Where the file says that the infrared lies, or None. It is a 3x3 matrix from infrared to visible
+            pixels, as in `pyfuse.alignment.Alignment`, or a `pyfuse.alignment.Warp`.
+
+    >>> import numpy as np
+    >>> from pyfuse.io import load_pair
+    >>> pair = load_pair(np.zeros((3, 4), np.uint16), np.zeros((6, 8), np.uint8))
+    >>> pair.name, pair.ir.unit, pair.vi.unit, pair.placement
+    ('ir and vi', 'counts', 'levels', None)
+    """
+
+    name: str
+    ir: Picture
+    vi: Picture
+    placement: Any = None
+
+
+def check_picture(picture: Picture) -> None:
+    """Raises InputError unless the fields, which may come from a user's reader, fit together."""
+    pixels, valid = picture.pixels, picture.valid
+    if pixels.dtype.kind not in "uif":
+        raise InputError(f"expected integers or floats, not {pixels.dtype}", subject=picture.name)
+    check_shape(picture.name, pixels.shape)
+    if picture.unit not in (None, *get_args(Unit)):
+        raise InputError(f"the unit must be levels, counts or degrees, not {picture.unit!r}", subject=picture.name)
+    if valid is not None and (valid.dtype, valid.shape) != (bool, pixels.shape[:2]):
+        raise InputError(f"`valid` must be a boolean array of shape {pixels.shape[:2]}", subject=picture.name)
+
+
+def check_shape(name: str, shape: tuple[int, ...]) -> None:
+    if 0 in shape or len(shape) not in (2, 3) or shape[2:] > (4,):
+        raise InputError(f"expected a shape of (H, W) or (H, W, 1 to 4), not {shape}", subject=name)
+
+
+def luma(rgb: Pixels) -> Pixels:
+    """Brightness, as in JPEG's full-range ITU-R BT.601: 0.299 R + 0.587 G + 0.114 B.
+
+    Takes a float array or tensor of shape (..., 3), and gives one of shape (...).
+
+    >>> import numpy as np
+    >>> from pyfuse.io import luma
+    >>> luma(np.array([[1.0, 0.0, 0.0]])).tolist()
+    [0.299]
+    """
+    result = rgb[..., 0] * 0.299
+    result += rgb[..., 1] * 0.587
+    result += rgb[..., 2] * 0.114
+    return result
+
+
+_WEIGHTS = luma(np.eye(3, dtype=np.float32))
+
+
+def shift_luma(rgb: Pixels, change: Pixels) -> None:
+    """Add `change` to the luma of float (..., 3) pixels, in place, and keep their chroma.
+
+    Cb and Cr are differences from luma, so this equals a round trip through YCbCr.
+    """
+    for channel in range(3):  # broadcasting over an axis of three is several times slower
+        plane = rgb[..., channel]
+        plane += change
+
+
+def white_level(dtype: DTypeLike) -> int:
+    """The value of white: the largest of an unsigned type, and 1 for floats."""
+    samples = np.dtype(dtype)
+    return 1 if samples.kind == "f" else 256**samples.itemsize - 1
+
+
+def to_unit(pixels: np.ndarray) -> np.ndarray:
+    """Unsigned integers, or floats in 0-1, as a new float32 array in 0-1."""
+    return np.divide(pixels, white_level(pixels.dtype), dtype=np.float32, order="C")
+
+
+def brightness(pixels: np.ndarray) -> np.ndarray:
+    """The luma of (H, W) or (H, W, 3) pixels as a new float32 array in 0-1, with no float copy of all channels."""
+    if pixels.ndim == 2:
+        return to_unit(pixels)
+    result = np.empty(pixels.shape[:2], np.float32)
+    for rows in bands(pixels):
+        np.dot(pixels[rows].astype(np.float32, order="C").reshape(-1, 3), _WEIGHTS, out=result[rows].reshape(-1))
+    result /= white_level(pixels.dtype)
+    return result
+
+
+def bands(pixels: np.ndarray) -> list[slice]:
+    """Runs of rows small enough that a chain of NumPy calls on one stays in the cache."""
+    step = 1 + _BAND_PIXELS // pixels.shape[1]
+    return [slice(top, top + step) for top in range(0, len(pixels), step)]
+
+
+def is_grey(rgb: np.ndarray) -> bool:
+    """Whether the three channels of (H, W, 3) pixels are equal."""
+    return all(
+        np.array_equal(part[..., 0], part[..., channel], equal_nan=rgb.dtype.kind == "f")
+        for part in (rgb[::16, ::16], rgb)  # a sample decides most colour pictures
+        for channel in (1, 2)
+    )
+
+
+def is_unit_range(low: float, high: float) -> bool:
+    """Whether floats with these extremes are a 0-1 picture, give or take rounding. NaN is not."""
+    return bool(low >= -_ROUNDING_SLACK and high <= 1 + _ROUNDING_SLACK)
