@@ -68,7 +68,7 @@ def estimate_alignment(pairs: Iterable[tuple[np.ndarray, np.ndarray]], kind: str
         raise UnmatchedError(
             "no trustworthy alignment: the infrared and visible pictures share too few edges",
             remedy="if they do show one scene, give `pyfuse align` two folders with more pairs from this rig, or "
-            "matching points",
+            "matching {points}",
         )
     if maybe_stretched and matches["affine"].evidence > _STRETCHED_FACTOR * matches[kind].evidence:
         raise UnmatchedError("one picture is stretched, so no similarity fits", remedy="use {kind:'affine'}")
@@ -172,7 +172,7 @@ def _views(pairs: Iterable[tuple[np.ndarray, np.ndarray]]) -> tuple[View, View]:
         for role, size, first in zip(("infrared", "visible"), sizes[-1], sizes[0], strict=True):
             found = f"the {role} picture is {size[0]}x{size[1]}"
             if min(size) < max(_SMALLEST_SIDE, max(size) / _MOST_ELONGATED):
-                raise InputError(f"{found}, too small or narrow to match", remedy="give `pyfuse align` matching points")
+                raise InputError(f"{found}, too small or narrow to match", remedy="give `pyfuse align` matching {points}")
             if not same_aspect(size, first):
                 raise InputError(f"{found} but the first pair's is {first[0]}x{first[1]}; pairs must be of one rig")
         copies.append([small_copy(picture, size) for picture, size in zip(pair, sizes[0], strict=True)])
