@@ -29,6 +29,7 @@ class Contents(NamedTuple):
     picture: Callable[[], Picture]  # what a viewer would show
     infrared: Callable[[], Picture] | None = None  # thermal data, if the file has any besides
     pair: Callable[[], tuple[Picture, Picture, Any]] | None = None  # infrared, visible and placement
+    by_plugin: bool = False
 
 
 def open_npy(file: BinaryIO, max_megapixels: float) -> Contents:

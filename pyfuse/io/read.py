@@ -98,8 +98,8 @@ def register_reader(
                 return None
             shape = tuple(size(path))[::-1] if size else None
             if not pair:
-                return Contents(shape, lambda: _as_picture(decode(path)))
-            return Contents(shape, lambda: both(path)[1], lambda: both(path)[0], lambda: both(path))
+                return Contents(shape, lambda: _as_picture(decode(path)), by_plugin=True)
+            return Contents(shape, lambda: both(path)[1], lambda: both(path)[0], lambda: both(path), True)
 
         def both(path: Path) -> tuple[Picture, Picture, Any]:
             parts = decode(path)
@@ -247,6 +247,11 @@ def holds_pair(path: Path, thermal_alpha: bool) -> bool:
         header = _header(path, np.inf)
         return _may_hold_pair(header) and bool(header.pair or thermal_alpha or _unpack(path, False, MAX_MEGAPIXELS))
     return False
+
+
+def read_by_plugin(path: Path) -> bool:
+    """Whether a reader from `register_reader` takes the file. If no reader does, this raises InputError."""
+    return _header(path, np.inf).by_plugin
 
 
 @contextmanager
