@@ -68,7 +68,7 @@ inline void name(Fields& f, const Hpdcb::Out& out) { f("y", out.y)("active", out
 
 inline void name(Fields& f, const Pool::In& in) { f("x", in.x); }
 inline void name(Fields& f, const Pool::Out& out) {
-  f("mean", out.mean)("peak", out.peak)("maps", out.maps)("ties", out.ties);
+  f("mean", out.mean)("max", out.max)("maps", out.maps)("ties", out.ties);
 }
 
 inline void name(Fields& f, const Gate::In& in) { f("x", in.x)("channel", in.channel)("spatial", in.spatial); }
@@ -82,7 +82,7 @@ inline void name(Fields& f, const SpatialAttention::Out& out) {
 
 inline void name(Fields& f, const ChannelGates::In& in) {
   for (int i = 0; i < 4; ++i) {
-    const std::string pooling = kSources[i / 2] + (i % 2 ? "peak" : "mean");
+    const std::string pooling = kSources[i / 2] + (i % 2 ? "max" : "mean");
     const auto& [values, linear] = in.source[i / 2].pooling[i % 2];
     f(pooling, values)(pooling + "_", linear);
   }
@@ -109,13 +109,11 @@ inline void name(Fields& f, const BlockMix::In& in) {
 }
 inline void name(Fields& f, const BlockMix::Out& out) { f("fused", out.fused); }
 
-inline void name(Fields& f, const UnitLuma::In& in) { f("levels", in.levels); }
+inline void name(Fields& f, const UnitLuma::In& in) { f("image", in.image); }
 inline void name(Fields& f, const UnitLuma::Out& out) { f("luma", out.luma); }
 
-inline void name(Fields& f, const WithLuma::In& in) {
-  f("levels", in.levels)("luma", in.luma)("coverage", in.coverage);
-}
-inline void name(Fields& f, const WithLuma::Out& out) { f("levels", out.levels); }
+inline void name(Fields& f, const WithLuma::In& in) { f("image", in.image)("luma", in.luma)("coverage", in.coverage); }
+inline void name(Fields& f, const WithLuma::Out& out) { f("image", out.image); }
 
 inline void name(Fields& f, const Triplet::In& in) { f("anchor", in.anchor)("ir", in.ir)("vi", in.vi); }
 inline void name(Fields& f, const Triplet::Out& out) { f("gap", out.gap); }
@@ -130,9 +128,7 @@ inline Fields& name_triple(Fields& f, const Array* image) {
 inline void name(Fields& f, const Ssim::In& in) {
   f("x", in.image[0])("y", in.image[1])("data_range", in.data_range)("luminance", in.luminance);
 }
-inline void name(Fields& f, const Ssim::Out& out) {
-  f("mean", out.mean)("x_gradient", out.slope[0])("y_gradient", out.slope[1]);
-}
+inline void name(Fields& f, const Ssim::Out& out) { f("mean", out.mean)("x_grad", out.grad[0])("y_grad", out.grad[1]); }
 inline void name(Fields& f, const SelectedSsim::In& in) { name_triple(f, in.image)("tie", in.tie); }
 inline void name(Fields& f, const Detail::In& in) { name_triple(f, in.image); }
 inline void name(Fields& f, const SignedDetail::In& in) { name_triple(f, in.image); }
@@ -163,12 +159,12 @@ auto name(Fields& f, const Out& out) -> std::enable_if_t<sizeof out == sizeof ou
 
 template <class Out>
 auto name(Fields& f, const Out& out) -> decltype(void(out.poolings)) {
-  f("y", out.y)("mean", out.poolings.mean)("peak", out.poolings.peak)("maps", out.poolings.maps);
+  f("y", out.y)("mean", out.poolings.mean)("max", out.poolings.max)("maps", out.poolings.maps);
 }
 
 template <class Out>
-auto name(Fields& f, const Out& out) -> decltype(void(out.slope)) {
-  f("mean", out.mean)("gradient", out.slope[0]);
+auto name(Fields& f, const Out& out) -> decltype(void(out.grad)) {
+  f("mean", out.mean)("grad", out.grad[0]);
 }
 
 template <class Out>

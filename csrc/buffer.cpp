@@ -9,7 +9,7 @@
 namespace pyfuse {
 namespace {
 
-constexpr size_t kMostIdleBytes = size_t{512} << 20, kLeastSlack = size_t{24} << 20;
+constexpr size_t kMaxIdleBytes = size_t{512} << 20, kMinSlack = size_t{24} << 20;
 
 struct Block {
   void* data;
@@ -19,8 +19,8 @@ struct Block {
 std::list<Block>& idle = *new std::list<Block>;  // newest first; never destroyed, as tensors may outlive statics
 size_t idle_bytes = 0, live_bytes = 0, peak_live_bytes = 0;
 
-void trim_idle(size_t most) {
-  for (; idle_bytes > most; idle.pop_back()) {
+void trim_idle(size_t max_bytes) {
+  for (; idle_bytes > max_bytes; idle.pop_back()) {
     unmap_pages(idle.back().data, idle.back().bytes);
     idle_bytes -= idle.back().bytes;
   }
@@ -47,7 +47,7 @@ Buffer::Buffer(size_t bytes) : bytes_(bytes) {
     idle_bytes -= bytes;
     idle.erase(fit);
   } else {
-    trim_idle(peak + std::max(peak / 4, kLeastSlack) - live);  // which bounds what recycling adds to the peak
+    trim_idle(peak + std::max(peak / 4, kMinSlack) - live);  // which bounds what recycling adds to the peak
     data_ = map_pages(bytes);
   }
   live_bytes = live, peak_live_bytes = peak;
@@ -57,7 +57,7 @@ Buffer::~Buffer() {
   live_bytes -= bytes_;
   idle.push_front({data_, bytes_});
   idle_bytes += bytes_;
-  trim_idle(std::max(kMostIdleBytes, live_bytes));  // a pass over a large picture reuses its own maps
+  trim_idle(std::max(kMaxIdleBytes, live_bytes));  // a pass over a large picture reuses its own maps
 }
 
 }  // namespace pyfuse

@@ -64,4 +64,14 @@ PYFUSE_SHARED Index nearest(Index coordinate, Index size) {
   return coordinate < 0 ? 0 : coordinate >= size ? size - 1 : coordinate;
 }
 
+template <class T>
+PYFUSE_SHARED T minimum(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+PYFUSE_SHARED T maximum(T a, T b) {
+  return a > b ? a : b;
+}
+
 }  // namespace pyfuse

@@ -36,16 +36,6 @@ PYFUSE_SHARED T constant(double value) {
 }
 
 template <class T>
-PYFUSE_SHARED T lesser(T a, T b) {
-  return a < b ? a : b;
-}
-
-template <class T>
-PYFUSE_SHARED T greater(T a, T b) {
-  return a > b ? a : b;
-}
-
-template <class T>
 PYFUSE_SHARED T root(T v) {
   if constexpr (std::is_same_v<T, double>) {
     return sqrt(v);
@@ -126,7 +116,7 @@ template <class T>
 PYFUSE_SHARED T quadrant_angle(T x, T y) {
   constexpr double kTan1 = 0.19891236737965800691, kTan2 = 0.41421356237309504880,
                    kTan3 = 0.66817863791929891999;  // of k pi / 16
-  const T high = greater(x, y), low = lesser(x, y);
+  const T high = maximum(x, y), low = minimum(x, y);
   // Turning back by 0, pi / 8 or pi / 4 leaves at most pi / 16, where the series is short.
   const T turn = low > kTan3 * high ? constant<T>(1) : low > kTan1 * high ? constant<T>(kTan2) : T{};
   const T turned = low > kTan3 * high ? constant<T>(kPi / 4) : low > kTan1 * high ? constant<T>(kPi / 8) : T{};

@@ -22,7 +22,7 @@ PYFUSE_SHARED Window<T> window_around(const T* centre, int pitch) {
   return {above[-1], above[0], above[1], centre[-1], centre[0], centre[1], below[-1], below[0], below[1]};
 }
 
-// A term's value, and its slopes in the first image's filter responses and in its pixel itself.
+// A term's value, and its gradients in the first image's filter responses and in its pixel itself.
 template <class T>
 struct EdgeTerm {
   T value, by_response[2], by_pixel;
@@ -65,7 +65,7 @@ PYFUSE_SHARED EdgeTerm<T> edge_term(const Content::In& in, const Window<T>* imag
   return {error * error + in.xi * detail * detail, {2.f * in.xi * detail, T{}}, 2.f * error};
 }
 
-// The transpose of a filter with replicate padding is a filter too. It pads the slopes by replication, and
+// The transpose of a filter with replicate padding is a filter too. It pads the gradients by replication, and
 // negates that padding along an axis on which the filter takes a difference.
 template <class Op>
 PYFUSE_SHARED constexpr float padding_sign(int response, bool vertical) {
@@ -73,11 +73,11 @@ PYFUSE_SHARED constexpr float padding_sign(int response, bool vertical) {
 }
 
 template <class Op, class T>
-PYFUSE_SHARED T pull_back(const Window<T>* slopes) {
+PYFUSE_SHARED T pull_back(const Window<T>* grads) {
   if constexpr (kResponses<Op> == 1) {
-    return slopes[0].laplacian();
+    return grads[0].laplacian();
   } else {
-    return -(slopes[0].across() + slopes[1].down());
+    return -(grads[0].across() + grads[1].down());
   }
 }
 

@@ -16,19 +16,19 @@ struct Marginal {
   PYFUSE_SHARED explicit Marginal(const Window<T>& v) : mass{v.nw, v.w, v.sw, v.n, v.centre, v.s, v.ne, v.e, v.se} {
     T low = mass[0], mean{}, square{};
     PYFUSE_UNROLL
-    for (int i = 1; i < kBins; ++i) low = lesser(low, mass[i]);
+    for (int i = 1; i < kBins; ++i) low = minimum(low, mass[i]);
     PYFUSE_UNROLL
     for (int i = 0; i < kBins; ++i) mass[i] -= low, total += mass[i];
     const T per_total = 1. / total, whole = total == 0. ? constant<T>(1. / kBins) : constant<T>(1);
     PYFUSE_UNROLL
     for (int i = 0; i < kBins; ++i) {
-      mass[i] = mass[i] == total ? whole : mass[i] * per_total;  // a lone peak must be exactly 1
+      mass[i] = mass[i] == total ? whole : mass[i] * per_total;  // a lone maximum must be exactly 1
 
       entropy -= mass[i] * log_of(mass[i]);
       mean += (i + 1.) * mass[i], square += (i + 1.) * (i + 1.) * mass[i];
       scatter += (mass[i] - 1. / kBins) * (mass[i] - 1. / kBins);
     }
-    spread = root(greater(square - mean * mean, T{}));
+    spread = root(maximum(square - mean * mean, T{}));
   }
 
   template <class M>
@@ -61,7 +61,7 @@ PYFUSE_SHARED T bound_covariance(const Marginal<T>& p, const Marginal<T>& q) {
     running_p += p.mass[i];
     T row = -running_p * sum_q;
     PYFUSE_UNROLL
-    for (int j = 0; j < 8; ++j) row += lesser(running_p, running_q[j]);
+    for (int j = 0; j < 8; ++j) row += minimum(running_p, running_q[j]);
     sum += row;
   }
   return sum;
@@ -81,7 +81,7 @@ PYFUSE_SHARED T shared_information(Marginal<T> p, Marginal<T> q) {
   T bound[kCells], product[kCells], left_p = p.mass[0], left_q = q.mass[0], row{};
   PYFUSE_UNROLL
   for (int step = 0; step < kCells; ++step) {
-    bound[step] = lesser(left_p, left_q), product[step] = p.mass[0] * q.mass[0];
+    bound[step] = minimum(left_p, left_q), product[step] = p.mass[0] * q.mass[0];
     const auto down = ((left_p <= left_q) & (row < 8.)) | (row <= step - 8.);
     p.drop_first_if(down, kCells - 1 - step), q.drop_first_if(!down, kCells - 1 - step);
     left_p = down ? p.mass[0] : left_p - bound[step], left_q = down ? left_q - bound[step] : q.mass[0];

@@ -72,14 +72,14 @@ PYFUSE_SHARED void add_qabf(const Window<T>* image, double tie, T* sums) {
   // Stage by stage for both sources, so that a processor finds independent work close together.
   const Edge<T> edges[] = {edge_of(image[0]), edge_of(image[1]), edge_of(image[2])};
   const T fused = edges[2].strength;
-  const T tied = tie ? lesser(fused * tie, constant<T>(8)) : constant<T>(1);  // the sigmoid is flat past 8
+  const T tied = tie ? minimum(fused * tie, constant<T>(8)) : constant<T>(1);  // the sigmoid is flat past 8
   T agreement[2], ratio[2];
   PYFUSE_UNROLL
   for (int s = 0; s < 2; ++s) agreement[s] = edges[s].agreement(edges[2], !tie);
   PYFUSE_UNROLL
   for (int s = 0; s < 2; ++s) {
     const T strength = edges[s].strength;
-    ratio[s] = strength == fused ? tied : lesser(strength, fused) / greater(strength, fused);
+    ratio[s] = strength == fused ? tied : minimum(strength, fused) / maximum(strength, fused);
   }
   sums[1] = edges[0].strength + edges[1].strength;
   sums[0] = sigmoid_pair<T>(0.9994 * 0.9879, ratio[0], 15, agreement[0], 0.8) * edges[0].strength +
@@ -96,13 +96,13 @@ PYFUSE_SHARED void add_nabf(const Window<T>* image, const Overhang<M>& over, boo
     return edge;
   };
   const Edge<T> edges[] = {edge_of(0), edge_of(1), edge_of(2)};
-  const T fused = edges[2].strength, strongest = greater(edges[0].strength, edges[1].strength);
+  const T fused = edges[2].strength, strongest = maximum(edges[0].strength, edges[1].strength);
   const T agreement[] = {edges[0].agreement(edges[2], true), edges[1].agreement(edges[2], true)};
   PYFUSE_UNROLL
   for (int s = 0; s < 2; ++s) {
     const T strength = edges[s].strength;
     const T kept =
-        root(sigmoid_pair<T>(0.9999 * 0.9995, lesser(strength / fused, constant<T>(1)), 19, agreement[s], 0.5));
+        root(sigmoid_pair<T>(0.9999 * 0.9995, minimum(strength / fused, constant<T>(1)), 19, agreement[s], 0.5));
     const T weight = !weighted ? constant<T>(1) : strength >= 2. ? strength * root(strength) : constant<T>(0.001);
     sums[0] += (fused > strongest ? (1. - kept) * weight : T{}) + 0. * (strength + fused), sums[1] += weight;
   }

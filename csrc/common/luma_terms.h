@@ -6,8 +6,8 @@
 namespace pyfuse {
 
 // In levels, 0-255.
-template <int Channels, class Level>
-PYFUSE_SHARED float luma_of(const Level* pixel) {
+template <int Channels, class Sample>
+PYFUSE_SHARED float luma_of(const Sample* pixel) {
   if constexpr (Channels == 1) {
     return pixel[0];
   } else {

@@ -84,8 +84,8 @@ struct Pool {
     Array x;
   };
   struct Out {
-    Array mean, peak, maps;
-    Array ties;  // how many positions hold each channel's peak
+    Array mean, max, maps;
+    Array ties;  // how many positions hold each channel's maximum
   };
 };
 
@@ -128,7 +128,7 @@ struct ChannelGates {
       struct {
         Array values;
         Conv linear;
-      } pooling[2];  // the means, and the peaks
+      } pooling[2];  // the means, and the maxima
     } source[2];
     bool per_modality;  // FFB's gate for each source, and not CMFC's one gate
   };
@@ -180,7 +180,7 @@ struct BlockMix {
 
 struct UnitLuma {
   struct In {
-    Array levels;
+    Array image;
   };
   struct Out {
     Array luma;
@@ -189,10 +189,10 @@ struct UnitLuma {
 
 struct WithLuma {
   struct In {
-    Array levels, luma, coverage;
+    Array image, luma, coverage;
   };
   struct Out {
-    Array levels;
+    Array image;
   };
 };
 
@@ -215,15 +215,15 @@ struct Saliency {
   };
 };
 
-// A loss gives each plane's mean, and that mean's slope in its first kSlopes images where one is wanted.
-template <class Op, int Images, int Slopes = 1>
+// A loss gives each plane's mean, and that mean's gradient in its first kGrads images where one is wanted.
+template <class Op, int Images, int Grads = 1>
 struct Loss {
-  static constexpr int kImages = Images, kSlopes = Slopes;
+  static constexpr int kImages = Images, kGrads = Grads;
   struct In {
     Array image[Images];
   };
   struct Out {
-    Array mean, slope[Slopes];
+    Array mean, grad[Grads];
   };
 };
 

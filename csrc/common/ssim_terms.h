@@ -1,20 +1,20 @@
 // SSIM at one window. pyfuse/ops/ssim.py has the definitions.
 //
 // Images come with an offset taken off, so that float32 variances keep their digits. An op names the products
-// to be averaged over each window, turns those moments into a score and its slopes in four of them, and
-// assembles each pixel's slope once those four have been averaged back over the windows that hold the pixel.
+// to be averaged over each window, turns those moments into a score and its gradients in four of them, and
+// assembles each pixel's gradient once those four have been averaged back over the windows that hold the pixel.
 #pragma once
 
 #include "common/ops.h"
 
 namespace pyfuse {
 
-constexpr int kSsimTaps = 11, kSsimReach = kSsimTaps - 1, kSsimSlopes = 4;
+constexpr int kSsimTaps = 11, kSsimHalo = kSsimTaps - 1, kSsimGrads = 4;
 
 // A Gaussian of sigma 1.5 that sums to 1.
 PYFUSE_SHARED constexpr float ssim_tap(int index) {
   constexpr float half[] = {0.00102838008f, 0.00759875814f, 0.0360007721f, 0.10936069f, 0.213005538f, 0.266011725f};
-  return half[index < 6 ? index : kSsimReach - index];
+  return half[index < 6 ? index : kSsimHalo - index];
 }
 
 template <class T>
@@ -55,16 +55,16 @@ struct SsimTerms<Ssim> {
   }
 
   template <class T>
-  static PYFUSE_SHARED T score(const T* moment, const T* offset, const Ssim::In& in, T* slope) {
+  static PYFUSE_SHARED T score(const T* moment, const T* offset, const Ssim::In& in, T* grad) {
     const auto s =
         similarity(moment[0], moment[1], offset[0], offset[1], moment[2], moment[3], in.data_range, in.luminance);
-    slope[0] = s.by_mean_x, slope[1] = s.by_mean_y, slope[2] = s.by_squares, slope[3] = s.by_product;
+    grad[0] = s.by_mean_x, grad[1] = s.by_mean_y, grad[2] = s.by_squares, grad[3] = s.by_product;
     return s.value;
   }
 
   template <class T>
-  static PYFUSE_SHARED T pixel_slope(int image, const T* pixel, const T* slope) {
-    return slope[image] + 2.f * pixel[image] * slope[2] + pixel[1 - image] * slope[3];
+  static PYFUSE_SHARED T pixel_grad(int image, const T* pixel, const T* grad) {
+    return grad[image] + 2.f * pixel[image] * grad[2] + pixel[1 - image] * grad[3];
   }
 };
 
@@ -79,19 +79,19 @@ struct SsimTerms<SelectedSsim> {
   }
 
   template <class T>
-  static PYFUSE_SHARED T score(const T* moment, const T* offset, const SelectedSsim::In& in, T* slope) {
+  static PYFUSE_SHARED T score(const T* moment, const T* offset, const SelectedSsim::In& in, T* grad) {
     const T lead = (moment[5] - moment[2] * moment[2]) - (moment[4] - moment[1] * moment[1]);
     const auto vi = lead > in.tie;
     const auto s = similarity<T>(moment[0], vi ? moment[2] : moment[1], offset[0], vi ? offset[2] : offset[1],
                                  moment[3] + (vi ? moment[5] : moment[4]), vi ? moment[7] : moment[6], 1.f, true);
-    slope[0] = s.by_mean_x, slope[1] = s.by_squares;
-    slope[2] = vi ? T{} : s.by_product, slope[3] = vi ? s.by_product : T{};
+    grad[0] = s.by_mean_x, grad[1] = s.by_squares;
+    grad[2] = vi ? T{} : s.by_product, grad[3] = vi ? s.by_product : T{};
     return s.value + 0.f * lead;  // a NaN in either source must show
   }
 
   template <class T>
-  static PYFUSE_SHARED T pixel_slope(int, const T* pixel, const T* slope) {
-    return slope[0] + 2.f * pixel[0] * slope[1] + pixel[1] * slope[2] + pixel[2] * slope[3];
+  static PYFUSE_SHARED T pixel_grad(int, const T* pixel, const T* grad) {
+    return grad[0] + 2.f * pixel[0] * grad[1] + pixel[1] * grad[2] + pixel[2] * grad[3];
   }
 };
 

@@ -12,9 +12,9 @@ namespace pyfuse {
 
 // One axis of a separable Gaussian window that sums to 1.
 struct WindowTaps {
-  static constexpr int kMost = 17;
+  static constexpr int kMax = 17;
   int count;
-  double at[kMost];
+  double at[kMax];
 
   WindowTaps(int side, double sigma) : count(side), at{} {
     double sum = 0;
@@ -55,7 +55,7 @@ struct VifTerms {
     pair_products(pixel, product);
     PYFUSE_UNROLL
     for (int i = 3; i < kMoments; ++i) {
-      if (Capped) product[i] = lesser(constant<T>(255), product[i]);
+      if (Capped) product[i] = minimum(constant<T>(255), product[i]);
     }
   }
 
@@ -67,7 +67,7 @@ struct VifTerms {
       const T source = variance_of(moment, s) < 1e-10 ? T{} : variance_of(moment, s),
               both = covariance_with_fused(moment, s);
       const T gain = (source > 0.) & (fused >= 1e-10) & (both > 0.) ? both / (source + 1e-10) : T{};
-      const T noise = greater(fused - gain * both, constant<T>(1e-10));
+      const T noise = maximum(fused - gain * both, constant<T>(1e-10));
       sums[s] = 1. + gain * gain * source / (noise + 2.) + 0. * both;  // a NaN must show
       sums[2 + s] = 1. + 0.5 * source;
     }
@@ -122,12 +122,12 @@ struct MefSsimTerms {
     const auto length = [](T square) { return root(relu(square)) * (1. / 11); };
     const T a = length(aa), b = length(bb);
     const T angle =
-        lesser((length(aa + bb + 2. * ab) + kEpsilon) / (a + b + kEpsilon), constant<T>(1 - kEpsilon)) * (kPi / 2);
-    const T power = lesser(sin_of(angle) / sin_of(kPi / 2 - angle), constant<T>(10));
+        minimum((length(aa + bb + 2. * ab) + kEpsilon) / (a + b + kEpsilon), constant<T>(1 - kEpsilon)) * (kPi / 2);
+    const T power = minimum(sin_of(angle) / sin_of(kPi / 2 - angle), constant<T>(10));
     const auto share = [&](T energy) { return (exp_of(power * log_of(energy * (1. / 11))) + kEpsilon) / energy; };
     const T of_a = share(a + 0.001), of_b = share(b + 0.001);
     const T blend = length(of_a * of_a * aa + of_b * of_b * bb + 2. * of_a * of_b * ab);
-    const T scale = blend > 0. ? (greater(a, b) + 0.001) / blend : T{}, alpha = of_a * scale, beta = of_b * scale;
+    const T scale = blend > 0. ? (maximum(a, b) + 0.001) / blend : T{}, alpha = of_a * scale, beta = of_b * scale;
     const T ideal = alpha * alpha * variance_of(moment, 0) + beta * beta * variance_of(moment, 1) +
                     2. * alpha * beta * (moment[8] - moment[0] * moment[1]);
     const T both = alpha * covariance_with_fused(moment, 0) + beta * covariance_with_fused(moment, 1);

@@ -1,4 +1,4 @@
-// The Sobel and Laplacian losses: value and slope in one pass down the image, through rings of three rows.
+// The Sobel and Laplacian losses: value and gradient in one pass down the image, through rings of three rows.
 #include "common/edge_terms.h"
 #include "cpu/planes.h"
 #include "cpu/scratch.h"
@@ -32,23 +32,23 @@ class Band {
       : in_(in), out_(out), height_(in.image[0].height()), width_(in.image[0].width()) {
     const Index pitch = round_up(width_, kLanes) + 3 * kLanes;
     for (Ring& ring : images_) ring = {scratch.zeros<float>(3 * pitch), pitch};
-    for (Ring& ring : slopes_) ring = {scratch.zeros<float>(3 * pitch), pitch};
+    for (Ring& ring : grads_) ring = {scratch.zeros<float>(3 * pitch), pitch};
   }
 
   double run(const Patch& patch) {
-    const Index top = patch.top, bottom = top + patch.height, reach = out_.slope[0] ? 1 : 0;
-    const Index first = std::max<Index>(top - reach, 0), last = std::min(bottom + reach, height_);
+    const Index top = patch.top, bottom = top + patch.height, halo = out_.grad[0] ? 1 : 0;
+    const Index first = std::max<Index>(top - halo, 0), last = std::min(bottom + halo, height_);
     double total = 0;
     read_row(patch.image, first - 1), read_row(patch.image, first);
     for (Index y = first; y < last; ++y) {
       read_row(patch.image, y + 1);
-      const float sum = reach ? score_row<true>(patch.image, y) : score_row<false>(patch.image, y);
+      const float sum = halo ? score_row<true>(patch.image, y) : score_row<false>(patch.image, y);
       if (y >= top && y < bottom) total += sum;
-      if (!reach) continue;
-      if (y == 0) pad_slopes(0, -1);
-      if (y > top) write_slope(patch.image, y - 1);
+      if (!halo) continue;
+      if (y == 0) pad_grads(0, -1);
+      if (y > top) write_grad(patch.image, y - 1);
     }
-    if (reach && bottom == height_) pad_slopes(bottom - 1, bottom), write_slope(patch.image, bottom - 1);
+    if (halo && bottom == height_) pad_grads(bottom - 1, bottom), write_grad(patch.image, bottom - 1);
     return total;
   }
 
@@ -65,15 +65,15 @@ class Band {
     }
   }
 
-  template <bool WithSlopes>
+  template <bool WithGrads>
   float score_row(Index plane, Index y) {
     const float* coming[Op::kImages];
     for (int i = 0; i < Op::kImages; ++i) coming[i] = Plane(in_.image[i], plane).row(nearest(y + 3, height_));
 
     Rows rows[Op::kImages];
-    float* slopes[kFilters + 1];
+    float* grads[kFilters + 1];
     for (int i = 0; i < Op::kImages; ++i) rows[i] = around(images_[i], y);
-    for (int i = 0; i <= kFilters; ++i) slopes[i] = slopes_[i].row(y);
+    for (int i = 0; i <= kFilters; ++i) grads[i] = grads_[i].row(y);
     const Index width = width_;
     const typename Op::In in = in_;  // a copy, which the stores below cannot alias
     Vec sum{};
@@ -83,42 +83,42 @@ class Band {
       for (int i = 0; i < Op::kImages; ++i) windows[i] = rows[i].window(x), __builtin_prefetch(coming[i] + x);
       const EdgeTerm<Vec> term = edge_term(in, windows);
       sum += x + kLanes <= width ? term.value : first_lanes(width - x) ? term.value : Vec{};
-      if constexpr (WithSlopes) {
-        for (int i = 0; i < kFilters; ++i) store(slopes[i] + x, term.by_response[i]);
-        store(slopes[kFilters] + x, term.by_pixel);
+      if constexpr (WithGrads) {
+        for (int i = 0; i < kFilters; ++i) store(grads[i] + x, term.by_response[i]);
+        store(grads[kFilters] + x, term.by_pixel);
       }
     }
-    for (int i = 0; WithSlopes && i < kFilters; ++i) {
+    for (int i = 0; WithGrads && i < kFilters; ++i) {
       const float sign = padding_sign<Op>(i, false);
-      slopes[i][-1] = sign * slopes[i][0], slopes[i][width] = sign * slopes[i][width - 1];
+      grads[i][-1] = sign * grads[i][0], grads[i][width] = sign * grads[i][width - 1];
     }
     return sum_lanes(sum);
   }
 
-  void pad_slopes(Index from, Index to) {
+  void pad_grads(Index from, Index to) {
     for (int i = 0; i < kFilters; ++i) {
-      const float* source = slopes_[i].row(from);
-      std::transform(source - 1, source + width_ + 1, slopes_[i].row(to) - 1,
+      const float* source = grads_[i].row(from);
+      std::transform(source - 1, source + width_ + 1, grads_[i].row(to) - 1,
                      [i](float v) { return padding_sign<Op>(i, true) * v; });
     }
   }
 
-  void write_slope(Index plane, Index y) {
+  void write_grad(Index plane, Index y) {
     Rows rows[kFilters];
-    for (int i = 0; i < kFilters; ++i) rows[i] = around(slopes_[i], y);
-    const float *by_pixel = slopes_[kFilters].row(y), scale = 1 / float(height_ * width_);
-    const Plane slope(out_.slope[0], plane);
-    for (Index x = 0; x < slope.width; x += kLanes) {
+    for (int i = 0; i < kFilters; ++i) rows[i] = around(grads_[i], y);
+    const float *by_pixel = grads_[kFilters].row(y), scale = 1 / float(height_ * width_);
+    const Plane grad(out_.grad[0], plane);
+    for (Index x = 0; x < grad.width; x += kLanes) {
       Window<Vec> windows[kFilters];
       for (int i = 0; i < kFilters; ++i) windows[i] = rows[i].window(x);
-      slope.write(y, x, (pull_back<Op>(windows) + load(by_pixel + x)) * scale);
+      grad.write(y, x, (pull_back<Op>(windows) + load(by_pixel + x)) * scale);
     }
   }
 
   const typename Op::In& in_;
   const typename Op::Out& out_;
   Index height_, width_;
-  Ring images_[Op::kImages], slopes_[kFilters + 1];  // the last holds the slopes in the pixels themselves
+  Ring images_[Op::kImages], grads_[kFilters + 1];  // the last holds the gradients in the pixels themselves
 };
 
 template <class Op>

@@ -84,8 +84,8 @@ inline Array with_outputs_adjacent(Scratch& scratch, const Array& weight) {
 // Gives each thread transformed weights from `make`. Few are quicker made again than fetched from another core.
 template <class Make>
 auto weights_maker(int channels, Make make) {
-  constexpr int kMostOwnChannels = 64;
-  return [make, shared = channels > kMostOwnChannels ? std::optional(make()) : std::nullopt] {
+  constexpr int kMaxOwnChannels = 64;
+  return [make, shared = channels > kMaxOwnChannels ? std::optional(make()) : std::nullopt] {
     return shared ? *shared : make();
   };
 }

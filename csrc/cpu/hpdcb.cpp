@@ -31,8 +31,8 @@ struct Filters {
 
 // Sites overhang a ragged patch, and what they read there must be as tame as the rest.
 void load_input(const Tiling& tiling, const Array& x, const Patch& patch, Vec* tile) {
-  const auto reach = [](int side) { return std::max(round_up(side, 8), round_up(side, 12)); };
-  tiling.load_padded(x, {}, patch, reach(patch.height), reach(patch.width), tile);
+  const auto padded = [](int side) { return std::max(round_up(side, 8), round_up(side, 12)); };
+  tiling.load_padded(x, {}, patch, padded(patch.height), padded(patch.width), tile);
 }
 
 // Copies the patch's ReLU bits between a tile and their map.

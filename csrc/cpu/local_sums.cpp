@@ -1,6 +1,6 @@
 // The metrics over 3x3 windows (SF, AG, EI, Qabf and Nabf together; and FMI), in one pass through rings of three rows.
 #include "common/fmi_terms.h"
-#include "cpu/levels.h"
+#include "cpu/samples.h"
 
 namespace pyfuse::PYFUSE_ISA {
 namespace {
@@ -24,7 +24,7 @@ void run(const typename Op::In& shared_in, const Array& totals, double divisor, 
     const auto read_row = [&](Index y) {
       for (int i = 0; i < 3; ++i) {
         double* to = row(i, y);
-        y >= 0 && y < height ? read_levels(images, patch.image, i, y, 0, width, to) : std::fill(to, to + width, 0.);
+        y >= 0 && y < height ? read_samples(images, patch.image, i, y, 0, width, to) : std::fill(to, to + width, 0.);
         for (Index x = 0; divisor != 1 && x < width; x += kDoubles) store(to + x, load(to + x) / divisor);
       }
     };

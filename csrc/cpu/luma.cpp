@@ -17,15 +17,15 @@ const T* packed(const Array& image, const Run& run, T* spare) {
   return spare;
 }
 
-// Calls `body(run, its levels, channels as a type)`.
+// Calls `body(run, its samples, channels as a type)`.
 template <class Body>
-void for_each_long_run(const Array& levels, int threads, Body body) {
-  const Grid grid = bands(levels.batch(), levels, 1 << 14);
+void for_each_long_run(const Array& samples, int threads, Body body) {
+  const Grid grid = bands(samples.batch(), samples, 1 << 14);
   parallel_for(threads, grid.count(), [&](Index item, int) {
     uint8_t spare[3 * kLongRun];
     for_each_run<kLongRun>(grid[item], [&](const Run& run) {
-      if (levels.channels() == 1) return body(run, packed<1>(levels, run, spare), std::integral_constant<int, 1>());
-      body(run, packed<3>(levels, run, spare), std::integral_constant<int, 3>());
+      if (samples.channels() == 1) return body(run, packed<1>(samples, run, spare), std::integral_constant<int, 1>());
+      body(run, packed<3>(samples, run, spare), std::integral_constant<int, 3>());
     });
   });
 }
@@ -33,14 +33,14 @@ void for_each_long_run(const Array& levels, int threads, Body body) {
 }  // namespace
 
 void forward(const UnitLuma::In& in, const UnitLuma::Out& out, const Context& context) {
-  for_each_long_run(in.levels, context.threads, [&](const Run run, const uint8_t* __restrict from, auto channels) {
+  for_each_long_run(in.image, context.threads, [&](const Run run, const uint8_t* __restrict from, auto channels) {
     float* __restrict to = out.luma.at(run.image, 0, run.y, run.x);
     for (int i = 0; i < run.count; ++i) to[i] = luma_of<channels()>(from + channels() * i) / 255;
   });
 }
 
 void forward(const WithLuma::In& in, const WithLuma::Out& out, const Context& context) {
-  for_each_long_run(in.levels, context.threads, [&](const Run run, const uint8_t* __restrict from, auto channels) {
+  for_each_long_run(in.image, context.threads, [&](const Run run, const uint8_t* __restrict from, auto channels) {
     float spare[kLongRun], change[kLongRun];
     const float* luma = packed<1>(in.luma, run, spare);
     for (int i = 0; i < run.count; ++i) change[i] = luma_of<channels()>(from + channels() * i);
@@ -50,7 +50,7 @@ void forward(const WithLuma::In& in, const WithLuma::Out& out, const Context& co
       const float* coverage = packed<1>(in.coverage, run, spare);
       for (int i = 0; i < run.count; ++i) change[i] *= coverage[i];
     }
-    uint8_t* __restrict to = out.levels.at<uint8_t>(run.image, 0, run.y, run.x);
+    uint8_t* __restrict to = out.image.at<uint8_t>(run.image, 0, run.y, run.x);
     for (int i = 0; i < run.count; ++i) {
       const int16_t step = int16_t(int((change[i] + kRounder) - kRounder));
       for (int c = 0; c < channels(); ++c)

@@ -27,8 +27,8 @@ void parallel_for(int threads, Index items, Body body) {
 
 // Whether an output would leave the caches before it is read, and has only whole, aligned vectors.
 inline bool worth_streaming(const Array& map) {
-  constexpr Index kLeastFloats = 4 << 20;
-  return kLanes == 16 && map.batch() * map.stride[0] >= kLeastFloats && map.channels() % kLanes == 0 &&
+  constexpr Index kMinFloats = 4 << 20;
+  return kLanes == 16 && map.batch() * map.stride[0] >= kMinFloats && map.channels() % kLanes == 0 &&
          uintptr_t(map.data) % sizeof(Vec) == 0;
 }
 

@@ -44,11 +44,11 @@ class Prefetcher {
   }
 
  private:
-  static constexpr int kMostAreas = 5;
+  static constexpr int kMaxAreas = 5;
 
   // Maps in other layouts than channels-last are left to the hardware.
   void add(const Array& map, const Patch& patch, int halo) {
-    if (!map || patch.height == 0 || map.stride[3] != map.channels() || count_ == kMostAreas) return;
+    if (!map || patch.height == 0 || map.stride[3] != map.channels() || count_ == kMaxAreas) return;
     const Index top = std::max<Index>(patch.top - halo, 0), left = std::max<Index>(patch.left - halo, 0);
     const Index bottom = std::min(patch.top + patch.height + halo, map.height());
     const Index right = std::min(patch.left + patch.width + halo, map.width());
@@ -59,7 +59,7 @@ class Prefetcher {
   struct Area {
     const float* first_row;
     Index row_step, rows, length, done;
-  } areas_[kMostAreas] = {};
+  } areas_[kMaxAreas] = {};
   int count_ = 0, current_ = 0;
   Stretch stretch_;
 };

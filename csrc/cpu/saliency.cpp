@@ -1,4 +1,4 @@
-// Saliency as a histogram, a table and a look-up; and the intensity loss with its slope in one pass.
+// Saliency as a histogram, a table and a look-up; and the intensity loss with its gradient in one pass.
 #include "common/saliency_terms.h"
 #include "cpu/planes.h"
 #include "cpu/scratch.h"
@@ -70,12 +70,12 @@ const float* saliency_tables(Scratch& scratch, const Array& image, int threads) 
 
 // `tables` stand in for the saliency maps where there are only three `Images`.
 template <int Images>
-float intensity_of_band(const Intensity::In& in, const Array& slopes, const Patch& patch, const float* const* tables,
+float intensity_of_band(const Intensity::In& in, const Array& grads, const Patch& patch, const float* const* tables,
                         float floor) {
   const auto plane = [&](int i) { return Plane(in.image[i % Images], patch.image); };
   const Plane images[] = {plane(0), plane(1), plane(2), plane(3), plane(4)};
-  const Plane slope = slopes ? Plane(slopes, patch.image) : images[0];
-  const bool with_slope = bool(slopes);
+  const Plane grad = grads ? Plane(grads, patch.image) : images[0];
+  const bool with_grad = bool(grads);
   const float scale = 2 / float(in.image[0].pixels());
   Vec sum{};
   for (Index y = patch.top; y < patch.top + patch.height; ++y) {
@@ -88,7 +88,7 @@ float intensity_of_band(const Intensity::In& in, const Array& slopes, const Patc
       }
       const Vec error = intensity_error(pixel, floor);
       sum += first_lanes(patch.width - x) ? error * error : Vec{};
-      if (with_slope) slope.write(y, x, error * scale);
+      if (with_grad) grad.write(y, x, error * scale);
     }
   }
   return sum_lanes(sum);
@@ -121,7 +121,7 @@ void forward(const Intensity::In& in, const Intensity::Out& out, const Context& 
   const auto run = in.image[3] ? intensity_of_band<5> : intensity_of_band<3>;
   double* sums = scratch.take<double>(grid.count());
   parallel_for(context.threads, grid.count(),
-               [&](Index item, int) { sums[item] = run(in, out.slope[0], grid[item], tables, in.floor); });
+               [&](Index item, int) { sums[item] = run(in, out.grad[0], grid[item], tables, in.floor); });
   store_plane_means(out.mean, grid, sums, in.image[0].pixels());
 }
 

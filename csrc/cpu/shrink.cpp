@@ -1,6 +1,6 @@
 // A separable filter kept at every second row and column. Each row of outputs is filtered down into its even and
 // odd columns, and those are filtered across, so no discarded output is computed.
-#include "cpu/levels.h"
+#include "cpu/samples.h"
 
 namespace pyfuse::PYFUSE_ISA {
 namespace {
@@ -47,7 +47,7 @@ void forward(const Shrink::In& in, const Shrink::Out& out, const Context& contex
   double* all_taps = scratch.zeros<double>(filters * (count + kLead) + kLead) + kLead;
   const auto taps = [&](int filter) { return all_taps + filter * (count + kLead); };
   for (int i = 0; i < filters * count; ++i)
-    read_levels(in.filters, i / count, i % count, 0, 0, 1, taps(i / count) + i % count);
+    read_samples(in.filters, i / count, i % count, 0, 0, 1, taps(i / count) + i % count);
   const Index pitch = round_up(2 * kWidth + count, kVectors * kDoubles) + kDoubles;
   const Grid grid{out.images.batch() * channels, out.images.height() / filters, out.images.width() / filters, kHeight,
                   kWidth};
@@ -59,7 +59,7 @@ void forward(const Shrink::In& in, const Shrink::Out& out, const Context& contex
     double *lines = buffers[thread], *phases = lines + kRows * pitch, *tile = phases + 2 * pitch;
     for (int y = 0; y < 2 * round_up(patch.height, kRows) + count - 2; ++y) {
       double* row = tile + y * pitch;
-      read_levels(in.images, n, c, nearest(2 * patch.top + y, in.images.height()), 2 * patch.left, inside, row);
+      read_samples(in.images, n, c, nearest(2 * patch.top + y, in.images.height()), 2 * patch.left, inside, row);
       std::fill(row + inside, row + length, row[inside - 1]);
     }
     for (int down = 0; down < filters; ++down) {

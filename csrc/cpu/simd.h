@@ -154,7 +154,7 @@ PYFUSE_INLINE void transpose(Vec (&rows)[kLanes]) {
 }
 
 constexpr auto add = [](Vec a, Vec b) { return a + b; };
-constexpr auto larger = [](Vec a, Vec b) { return a > b ? a : b; };
+constexpr auto vector_max = [](Vec a, Vec b) { return a > b ? a : b; };
 
 // Lane i of the result combines all the lanes of rows[i].
 template <int Count = kLanes, class Combine>

@@ -1,4 +1,4 @@
-// SSIM and its slopes from one tile in cache: blur the products, score each window, and blur the slopes back.
+// SSIM and its gradients from one tile in cache: blur the products, score each window, and blur the gradients back.
 #include "common/ssim_terms.h"
 #include "cpu/planes.h"
 #include "cpu/scratch.h"
@@ -6,21 +6,21 @@
 namespace pyfuse::PYFUSE_ISA {
 namespace {
 
-constexpr int kMostHeight = 64, kMostWidth = 128, kRowsAtOnce = 8;
-constexpr int kPitch = kMostWidth + 48, kTileSize = (kMostHeight + 2 * kSsimReach + kRowsAtOnce) * kPitch;
+constexpr int kMaxHeight = 64, kMaxWidth = 128, kRowsAtOnce = 8;
+constexpr int kPitch = kMaxWidth + 48, kTileSize = (kMaxHeight + 2 * kSsimHalo + kRowsAtOnce) * kPitch;
 
 // Shifting in registers beats loads that straddle cache lines, but only where one instruction does it.
 template <size_t... Tap>
 PYFUSE_INLINE Vec blur_across(const float* from, std::index_sequence<Tap...>) {
   Vec taps[kSsimTaps];
-  if constexpr (kLanes > kSsimReach) {
+  if constexpr (kLanes > kSsimHalo) {
     ((taps[Tap] = pick<Tap % kLanes, 1>(load(from), load(from + kLanes))), ...);
   } else {
     ((taps[Tap] = load(from + Tap)), ...);
   }
-  Vec sum = ssim_tap(kSsimReach / 2) * taps[kSsimReach / 2];
+  Vec sum = ssim_tap(kSsimHalo / 2) * taps[kSsimHalo / 2];
   PYFUSE_UNROLL
-  for (int i = 0; i < kSsimReach / 2; ++i) sum += ssim_tap(i) * (taps[i] + taps[kSsimReach - i]);
+  for (int i = 0; i < kSsimHalo / 2; ++i) sum += ssim_tap(i) * (taps[i] + taps[kSsimHalo - i]);
   return sum;
 }
 
@@ -31,7 +31,7 @@ void blur_down(const float* in, int width, float* out) {
   for (int x = 0; x < width; x += kLanes) {
     Vec sums[kRowsAtOnce] = {};
     PYFUSE_UNROLL
-    for (int row = 0; row < kRowsAtOnce + kSsimReach; ++row) {
+    for (int row = 0; row < kRowsAtOnce + kSsimHalo; ++row) {
       const Vec value = load(in + row * kPitch + x);
       PYFUSE_UNROLL
       for (int i = 0; i < kSsimTaps; ++i) {
@@ -50,18 +50,18 @@ class Tile {
         out_(out),
         context_(context),
         products_(scratch.take<float>(kMoments * kTileSize)),
-        slopes_(scratch.take<float>(kSsimSlopes * kTileSize)),
+        grads_(scratch.take<float>(kSsimGrads * kTileSize)),
         strip_(scratch.take<float>(kMoments * kStripSize)) {}
 
-  // Scores the windows whose top left corner is in the patch, and writes the slopes of the patch's pixels.
+  // Scores the windows whose top left corner is in the patch, and writes the gradients of the patch's pixels.
   double run(const Patch& patch) {
-    const bool with_slopes = out_.slope[0] || out_.slope[Op::kSlopes - 1];
-    const int margin = with_slopes ? kSsimReach : 0;
+    const bool with_grads = out_.grad[0] || out_.grad[Op::kGrads - 1];
+    const int margin = with_grads ? kSsimHalo : 0;
     const Patch windows{patch.image, patch.top - margin, patch.left - margin, patch.height + margin,
                         patch.width + margin};
     load_products(windows);
     const double total = score(windows, margin);
-    if (with_slopes) write_slopes(patch);
+    if (with_grads) write_grads(patch);
     return total;
   }
 
@@ -75,7 +75,7 @@ class Tile {
     float* strip = strip_;
     for (int top = 0; top < height; top += kRowsAtOnce) {
       for (int i = 0; i < Count; ++i)
-        blur_down(maps + i * kTileSize + top * kPitch, width + kSsimReach, strip + i * kStripSize);
+        blur_down(maps + i * kTileSize + top * kPitch, width + kSsimHalo, strip + i * kStripSize);
       for (int y = top; y < std::min(top + kRowsAtOnce, height); ++y) {
         for (int x = 0; x < width; x += kLanes) {
           Vec means[Count];
@@ -88,7 +88,7 @@ class Tile {
   }
 
   void load_products(const Patch& windows) {
-    const int height = windows.height + kSsimReach, width = windows.width + kSsimReach;
+    const int height = windows.height + kSsimHalo, width = windows.width + kSsimHalo;
     float* products = products_;
     Vec offsets[Op::kImages];
     for (int i = 0; i < Op::kImages; ++i) {
@@ -111,40 +111,40 @@ class Tile {
   }
 
   double score(const Patch& windows, int margin) {
-    const Index rows = in_.image[0].height() - kSsimReach, columns = in_.image[0].width() - kSsimReach;
+    const Index rows = in_.image[0].height() - kSsimHalo, columns = in_.image[0].width() - kSsimHalo;
     const int first = int(std::max<Index>(-windows.left, 0)),
               last = int(std::min<Index>(windows.width, columns - windows.left));
     const typename Op::In in = in_;  // a copy, which the stores below cannot alias
-    float* slopes = slopes_;
+    float* grads = grads_;
     Vec sum{};
     for_each_mean<kMoments>(products_, windows.height, windows.width, [&](int y, int x, const Vec* moments) {
-      Vec slope[kSsimSlopes];
-      const Vec value = Terms::score(moments, offsets_, in, slope);
+      Vec grad[kSsimGrads];
+      const Vec value = Terms::score(moments, offsets_, in, grad);
       const bool valid_row = windows.top + y >= 0 && windows.top + y < rows;
       const Ints column = lane_numbers() + x, valid = (column >= first) & (column < (valid_row ? last : 0));
       if (y >= margin) sum += valid & (column >= margin) ? value : Vec{};
-      for (int i = 0; margin && i < kSsimSlopes; ++i)
-        store(slopes + i * kTileSize + y * kPitch + x, valid ? slope[i] : Vec{});
+      for (int i = 0; margin && i < kSsimGrads; ++i)
+        store(grads + i * kTileSize + y * kPitch + x, valid ? grad[i] : Vec{});
     });
     return sum_lanes(sum);
   }
 
-  void write_slopes(const Patch& patch) {
-    const Plane first(out_.slope[0] ? out_.slope[0] : out_.slope[Op::kSlopes - 1], patch.image);
-    const float scale = 1 / float((first.height - kSsimReach) * (first.width - kSsimReach));
-    const float* pixels = products_ + kSsimReach * (kPitch + 1);
-    float* corners[Op::kSlopes];
-    for (int i = 0; i < Op::kSlopes; ++i) {
+  void write_grads(const Patch& patch) {
+    const Plane first(out_.grad[0] ? out_.grad[0] : out_.grad[Op::kGrads - 1], patch.image);
+    const float scale = 1 / float((first.height - kSsimHalo) * (first.width - kSsimHalo));
+    const float* pixels = products_ + kSsimHalo * (kPitch + 1);
+    float* corners[Op::kGrads];
+    for (int i = 0; i < Op::kGrads; ++i) {
       corners[i] =
-          out_.slope[i] ? Plane(out_.slope[i], patch.image).data + patch.top * first.width + patch.left : nullptr;
+          out_.grad[i] ? Plane(out_.grad[i], patch.image).data + patch.top * first.width + patch.left : nullptr;
     }
-    for_each_mean<kSsimSlopes>(slopes_, patch.height, patch.width, [&](int y, int x, const Vec* slope) {
+    for_each_mean<kSsimGrads>(grads_, patch.height, patch.width, [&](int y, int x, const Vec* grad) {
       Vec pixel[Op::kImages];
       for (int i = 0; i < Op::kImages; ++i) pixel[i] = load(pixels + i * kTileSize + y * kPitch + x);
       PYFUSE_UNROLL
-      for (int i = 0; i < Op::kSlopes; ++i) {
+      for (int i = 0; i < Op::kGrads; ++i) {
         if (corners[i])
-          store(corners[i] + y * first.width + x, Terms::pixel_slope(i, pixel, slope) * scale, patch.width - x);
+          store(corners[i] + y * first.width + x, Terms::pixel_grad(i, pixel, grad) * scale, patch.width - x);
       }
     });
   }
@@ -152,13 +152,13 @@ class Tile {
   const typename Op::In& in_;
   const typename Op::Out& out_;
   const Context& context_;
-  float *products_, *slopes_, *strip_;
+  float *products_, *grads_, *strip_;
   Vec offsets_[Op::kImages] = {};
 };
 
-// The side of equal tiles, no longer than `most`, that cover `length`.
-int even_side(Index length, int most, int multiple) {
-  const Index tiles = ceil_div(length, most);
+// The side of equal tiles, no longer than `max_side`, that cover `length`.
+int even_side(Index length, int max_side, int multiple) {
+  const Index tiles = ceil_div(length, max_side);
   return round_up(int((length + tiles - 1) / tiles), multiple);
 }
 
@@ -166,13 +166,13 @@ template <class Op>
 void run(const typename Op::In& in, const typename Op::Out& out, const Context& context) {
   Scratch scratch;
   const Index height = in.image[0].height(), width = in.image[0].width();
-  const Grid grid{plane_count(in.image[0]), height, width, even_side(height, kMostHeight, 1),
-                  even_side(width, kMostWidth, kLanes)};
+  const Grid grid{plane_count(in.image[0]), height, width, even_side(height, kMaxHeight, 1),
+                  even_side(width, kMaxWidth, kLanes)};
   double* sums = scratch.take<double>(grid.count());
   auto workers = scratch.per_thread(context.threads, [&] { return Tile<Op>(scratch, in, out, context); });
   parallel_for(context.threads, grid.count(),
                [&](Index item, int thread) { sums[item] = workers[thread].run(grid[item]); });
-  store_plane_means(out.mean, grid, sums, (height - kSsimReach) * (width - kSsimReach));
+  store_plane_means(out.mean, grid, sums, (height - kSsimHalo) * (width - kSsimHalo));
 }
 
 }  // namespace

@@ -6,7 +6,7 @@
 namespace pyfuse::PYFUSE_ISA {
 
 // Winograd works on four outputs at dilations 1 to 3, and 24 is the least side that suits them all.
-constexpr int kTileUnit = 24, kWidestTile = 4 * kTileUnit, kLeastSide = kTileUnit / 2;
+constexpr int kTileUnit = 24, kWidestTile = 4 * kTileUnit, kMinSide = kTileUnit / 2;
 
 inline Vec* load_bias(Scratch& scratch, const Conv& conv) {
   const int channels = int(conv.weight.batch());
@@ -35,7 +35,7 @@ struct Tiling {
     // Threads then get equal shares of whole rows.
     const Index rows =
         grid.images >= threads ? grid.rows() : round_up(grid.rows(), ceil_div(threads, int(grid.images)));
-    grid.patch_height = std::max(kLeastSide, int(round_up(ceil_div(grid.height, int(rows)), halo > 1 ? 2 : 4)));
+    grid.patch_height = std::max(kMinSide, int(round_up(ceil_div(grid.height, int(rows)), halo > 1 ? 2 : 4)));
   }
 
   int offset(int y, int x) const { return (y + halo) * pitch + x + halo; }

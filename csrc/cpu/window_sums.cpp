@@ -1,14 +1,14 @@
 // VIF, SSIM and MEF-SSIM. Each column of vectors is summed across as the images' products are formed, and
 // then down and scored while its last rows are still in L1. Taps are symmetric, so pairs share a multiplication.
 #include "common/window_terms.h"
-#include "cpu/levels.h"
+#include "cpu/samples.h"
 
 namespace pyfuse::PYFUSE_ISA {
 namespace {
 
-constexpr int kHeight = 120, kWidth = 64, kMostRows = kHeight + WindowTaps::kMost - 1;
+constexpr int kHeight = 120, kWidth = 64, kMaxRows = kHeight + WindowTaps::kMax - 1;
 constexpr int kRowsPerSum = 16;  // few enough that a product of scores cannot overflow
-constexpr int kPitch = kWidth + WindowTaps::kMost - 1 + 8, kTileSize = kMostRows * kPitch;
+constexpr int kPitch = kWidth + WindowTaps::kMax - 1 + 8, kTileSize = kMaxRows * kPitch;
 
 // `read(k, values)` gives every moment's value under tap k.
 template <class Terms, class Read>
@@ -35,23 +35,23 @@ void run(const typename Terms::In& shared_in, const Array& totals, const Context
   const Grid grid{images.batch(), images.height() - shared_taps.count + 1, images.width() - shared_taps.count + 1,
                   kHeight, kWidth};
   const auto buffers = scratch.per_thread(
-      context.threads, [&] { return scratch.take<double>(3 * kTileSize + kMostRows * kMoments * kDoubles); });
+      context.threads, [&] { return scratch.take<double>(3 * kTileSize + kMaxRows * kMoments * kDoubles); });
   sum_patches<Terms::kSums>(scratch, grid, context.threads, totals, [&](const Patch& patch, int thread, Doubles* sums) {
     // A copy, since the first thread keeps writing to the stack around the original.
     const WindowTaps taps = shared_taps;
-    const int reach = taps.count - 1;
+    const int halo = taps.count - 1;
     const typename Terms::In in = shared_in;
     double *tile = buffers[thread], *column = tile + 3 * kTileSize;
     for (int i = 0; i < 3; ++i) {
-      for (int y = 0; y < patch.height + reach; ++y)
-        read_levels(images, patch.image, i, patch.top + y, patch.left, patch.width + reach,
-                    tile + i * kTileSize + y * kPitch);
+      for (int y = 0; y < patch.height + halo; ++y)
+        read_samples(images, patch.image, i, patch.top + y, patch.left, patch.width + halo,
+                     tile + i * kTileSize + y * kPitch);
     }
     for (int x = 0; x < patch.width; x += kDoubles) {
       const LaneMask real = columns_from(x) < double(patch.width);
       Doubles pending[Terms::kSums];
       std::fill_n(pending, Terms::kSums, constant<Doubles>(Terms::kLogarithms));
-      for (int y = 0; y < patch.height + reach; ++y) {
+      for (int y = 0; y < patch.height + halo; ++y) {
         Doubles moments[kMoments], terms[Terms::kSums];
         const auto form = [&, at = tile + y * kPitch + x](int k, Doubles* products) {
           const Doubles pixel[] = {load(at + k), load(at + kTileSize + k), load(at + 2 * kTileSize + k)};
@@ -60,8 +60,8 @@ void run(const typename Terms::In& shared_in, const Array& totals, const Context
         sum_under<Terms>(taps, form, moments);
         PYFUSE_UNROLL
         for (int m = 0; m < kMoments; ++m) store(column + (y * kMoments + m) * kDoubles, moments[m]);
-        if (y < reach) continue;
-        const auto recall = [&, top = column + (y - reach) * kMoments * kDoubles](int k, Doubles* values) {
+        if (y < halo) continue;
+        const auto recall = [&, top = column + (y - halo) * kMoments * kDoubles](int k, Doubles* values) {
           PYFUSE_UNROLL
           for (int m = 0; m < kMoments; ++m) values[m] = load(top + (k * kMoments + m) * kDoubles);
         };
@@ -70,7 +70,7 @@ void run(const typename Terms::In& shared_in, const Array& totals, const Context
         PYFUSE_UNROLL
         for (int i = 0; i < Terms::kSums; ++i)
           pending[i] = Terms::kLogarithms ? pending[i] * terms[i] : pending[i] + terms[i];
-        if (y % kRowsPerSum != 0 && y + 1 < patch.height + reach) continue;
+        if (y % kRowsPerSum != 0 && y + 1 < patch.height + halo) continue;
         PYFUSE_UNROLL
         for (int i = 0; i < Terms::kSums; ++i) {
           sums[i] += !real ? Doubles{} : Terms::kLogarithms ? log_of(pending[i]) + 0. * pending[i] : pending[i];

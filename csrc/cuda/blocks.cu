@@ -30,13 +30,13 @@ struct Column {
   PYFUSE_DEVICE explicit Column(const Grid& grid) {
     const Patch patch = grid[blockIdx.x * kWarps + warp_number()];
     plane = patch.image, x = patch.rect.left + lane_number();
-    top = patch.rect.top, bottom = least(top + kBand, grid.height);
+    top = patch.rect.top, bottom = minimum(top + kBand, grid.height);
     real = plane < grid.images && x < grid.width;
   }
 };
 
 // How many pixels a block has along one axis: fewer than `side` at the far edge.
-PYFUSE_DEVICE int extent(int block, int side, int pixels) { return least(side, pixels - block * side); }
+PYFUSE_DEVICE int extent(int block, int side, int pixels) { return minimum(side, pixels - block * side); }
 
 // The first pixel that is interpolated between this block and the next.
 PYFUSE_DEVICE int first_after(int block, int side) { return block ? block * side + side / 2 : 0; }
@@ -53,12 +53,12 @@ __global__ void __launch_bounds__(kThreads)
   const auto [number, own] = grid[blockIdx.x];
   const Element<T>* image = plane<T>(in.image, number);
   const int side = in.side, height = int(in.image.height()), width = int(in.image.width());
-  const int right = least((own.left + own.width) * side, width);
+  const int right = minimum((own.left + own.width) * side, width);
   float sums[kWarps] = {};
   PYFUSE_KEEP_LOOP
   for (int x = own.left * side + thread_number(); x < right; x += kThreads) {
     PYFUSE_KEEP_LOOP
-    for (int y = own.top * side; y < least((own.top + 1) * side, height); ++y) {
+    for (int y = own.top * side; y < minimum((own.top + 1) * side, height); ++y) {
       PYFUSE_UNROLL
       for (int i = 0; i < kWarps; ++i)
         sums[i] += y + i * side < height ? to_float<T>(image[(y + i * side) * width + x]) : 0.f;
@@ -71,10 +71,10 @@ __global__ void __launch_bounds__(kThreads)
   const int row = own.top + warp_number();
   if (row >= grid.height) return;
   PYFUSE_KEEP_LOOP
-  for (int block = own.left + lane_number(); block < least(own.left + own.width, grid.width); block += kWarpSize) {
+  for (int block = own.left + lane_number(); block < minimum(own.left + own.width, grid.width); block += kWarpSize) {
     const float* first = columns + warp_number() * kThreads + (block - own.left) * side;
     float sum = 0;
-    for (int i = 0; i < least(side, kThreads); ++i) sum += first[i];
+    for (int i = 0; i < minimum(side, kThreads); ++i) sum += first[i];
     write(means, (number * grid.height + row) * grid.width + block,
           sum / float(extent(row, side, height) * extent(block, side, width)));
   }
@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kThreads)
   const int block = column.x / side, height = int(grad_image.height());
   float grads[kBand];
   PYFUSE_UNROLL
-  for (int i = 0; i < kBand; ++i) grads[i] = from.at(least(column.top + i, column.bottom - 1), block);
+  for (int i = 0; i < kBand; ++i) grads[i] = from.at(minimum(column.top + i, column.bottom - 1), block);
   Index at = (column.plane * height + column.top * side) * grid.width + column.x;
   PYFUSE_UNROLL
   for (int i = 0; i < kBand; ++i) {
@@ -153,7 +153,7 @@ PYFUSE_DEVICE void walk(const MixJob<Images>& job, const Column& column, Visit v
   changes.read(column.top, below);
   PYFUSE_KEEP_LOOP
   for (int row = column.top; row < column.bottom; ++row) {
-    const int next = least(row + 1, job.grid.height - 1), end = least(first_after(row + 1, side), height);
+    const int next = minimum(row + 1, job.grid.height - 1), end = minimum(first_after(row + 1, side), height);
     const float share_per_pixel = next > row ? job.per_side : 0.f;
     PYFUSE_UNROLL
     for (int c = 0; c < kChanges; ++c) above[c] = below[c];
@@ -164,7 +164,7 @@ PYFUSE_DEVICE void walk(const MixJob<Images>& job, const Column& column, Visit v
       float values[kRowsAtOnce][Images];
       PYFUSE_UNROLL
       for (int i = 0; i < kRowsAtOnce; ++i) {
-        pixels[i] = least(top + i, end - 1) * width + column.x;
+        pixels[i] = minimum(top + i, end - 1) * width + column.x;
         PYFUSE_UNROLL
         for (int k = 0; k < Images; ++k) values[i][k] = to_float<T>(images[k][pixels[i]]);
       }
@@ -237,7 +237,7 @@ __global__ void __launch_bounds__(kThreads)
   const auto [image, own] = grid[blockIdx.x];
   const int row = own.top + warp_number(), block = own.left + lane_number();
   if (!grid.holds(row, block)) return;
-  const int left = max(first_after(block, side) - side, 0), right = least(first_after(block + 1, side), sums.width);
+  const int left = max(first_after(block, side) - side, 0), right = minimum(first_after(block + 1, side), sums.width);
   const float before = block ? 1 / float(side) : 0.f, after = block + 1 < grid.width ? 1 / float(side) : 0.f;
   float totals[kChanges] = {};
   PYFUSE_KEEP_LOOP
@@ -269,7 +269,7 @@ MixJob<Images> mix_job(const BlockMix::In& in, const Array (&images)[Images], co
 
 void forward(const BlockMeans::In& in, const BlockMeans::Out& out, const Context& context) {
   // As many blocks as the threads span, in a multiple of 8 where that fits, so that tiles start on whole sectors.
-  const int most = std::max(kThreads / in.side, 1), span = most < 8 ? most : most / 8 * 8;
+  const int max_span = std::max(kThreads / in.side, 1), span = max_span < 8 ? max_span : max_span / 8 * 8;
   const Array& means = out.means;
   const Grid grid{means.batch() * means.channels(), int(means.height()), int(means.width()), kWarps, span};
   const BlockMeans::In dense{Dense(in.image.type, context).planes(in.image), in.side};

@@ -7,17 +7,17 @@
 namespace pyfuse::cuda {
 
 constexpr int kLinearLayers = 4;  // numbered 2 * source + pooling
-constexpr int kMostGateChannels = 2 * kThreads;
+constexpr int kMaxGateChannels = 2 * kThreads;
 
 // A value for each layer and channel.
-using PerLayer = float[kLinearLayers][kMostGateChannels];
+using PerLayer = float[kLinearLayers][kMaxGateChannels];
 
 PYFUSE_SHARED const auto& layer_of(const ChannelGates::In& in, int layer) {
   return in.source[layer / 2].pooling[layer % 2];
 }
 
 inline void check_gate_channels(const ChannelGates::In& in) {
-  if (layer_of(in, 0).values.channels() > kMostGateChannels)
+  if (layer_of(in, 0).values.channels() > kMaxGateChannels)
     throw std::runtime_error("CUDA: the channel gates take at most 512 channels");
 }
 
@@ -42,7 +42,7 @@ PYFUSE_DEVICE void multiply(const Array& weight, const float* vector, Sink sink)
       for (int first = thread % kLanesPerRow; first < columns; first += kInFlight * kLanesPerRow) {
         PYFUSE_UNROLL
         for (int i = 0; i < kInFlight; ++i) {
-          const int column = first + i * kLanesPerRow, nearest = least(column, side - 1);
+          const int column = first + i * kLanesPerRow, nearest = minimum(column, side - 1);
           const float product = to_float<T>(own[nearest * step]) * vector[nearest];
           sum += column < side ? product : 0.f;
         }

@@ -151,7 +151,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksAtOnce<Math, G>)
     const int out_groups = groups_from<G>(job.first_out, weight.batch());
     unsigned turn = 0;
     if (job.grad_x.map) stage<Math, G, true>(job.filter, job.first_out, first_in, turn, Unscaled());
-    WeightSums<Math, G, Stencil::kMostTaps> weight_sums;
+    WeightSums<Math, G, Stencil::kMaxTaps> weight_sums;
     job.tiling.for_each_tile([&](const TilePlace& place) {
       fill_upstream<Math, tile_pixels(kWarps * kBackwardRows, {1, 1})>(job.grad_tile, out_groups, place, job.grad,
                                                                        job.first_out);

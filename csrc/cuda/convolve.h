@@ -8,9 +8,9 @@ namespace pyfuse::cuda {
 
 // Where a convolution's taps lie in a tile, in bytes from the corner of their window.
 struct Stencil {
-  static constexpr int kMostTaps = 9, kCentre = kMostTaps / 2;
+  static constexpr int kMaxTaps = 9, kCentre = kMaxTaps / 2;
   int taps, first;  // they are centred in `offsets`, so that the middle tap has a fixed place
-  int offsets[kMostTaps];
+  int offsets[kMaxTaps];
 
   // Flipped, it is that of the transposed convolution.
   static Stencil over(const Tile& tile, const Array& weight, int dilation, bool flipped) {
@@ -73,7 +73,7 @@ void with_format(Type type, int channels, const Card& card, bool allow_tf32, Bod
   with_type(product_type(type, card), with_groups);
 }
 
-constexpr int kLeastRows = 4;  // a card that cannot hold tiles this tall is not worth a fused kernel
+constexpr int kMinRows = 4;  // a card that cannot hold tiles this tall is not worth a fused kernel
 
 // A warp takes `warp_rows` rows of a tile at once. In some kernels it can come back for more, up to `passes` times.
 struct TileHeights {
@@ -116,15 +116,15 @@ struct Tiling {
     while (rows > heights.warp_rows && !fits(rows)) rows -= heights.warp_rows;
     tiling.rows = rows_for(ceil_div(covered, rows));
     const Index down =
-        least<Index>(context.card.multiprocessors / (tiling.columns * copies), ceil_div(covered, kWarps));
+        minimum<Index>(context.card.multiprocessors / (tiling.columns * copies), ceil_div(covered, kWarps));
     if (down > 0 && rows_for(down) <= kWarps * heights.warp_rows * heights.passes && fits(rows_for(down)))
       tiling.rows = rows_for(down);
     const int count = ceil_div(covered, tiling.rows) * tiling.columns;
     tiling.shared_bytes = lay_out(tiling.rows);
     if (tiling.shared_bytes > context.card.shared_bytes)
       throw std::runtime_error("CUDA: this card has too little shared memory for the kernel");
-    const int most = int(std::max<Index>(1, resident_blocks(kernel, tiling.shared_bytes, context) / copies));
-    tiling.blocks_per_image = ceil_div(count, ceil_div(count, most));
+    const int max_blocks = int(std::max<Index>(1, resident_blocks(kernel, tiling.shared_bytes, context) / copies));
+    tiling.blocks_per_image = ceil_div(count, ceil_div(count, max_blocks));
     tiling.step_down = tiling.blocks_per_image / tiling.columns * tiling.rows;
     tiling.step_across = tiling.blocks_per_image % tiling.columns * kTileWidth;
     return tiling;

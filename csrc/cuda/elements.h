@@ -21,11 +21,6 @@ PYFUSE_DEVICE int thread_number() { return int(threadIdx.x % kThreads); }
 PYFUSE_DEVICE int lane_number() { return thread_number() % kWarpSize; }
 PYFUSE_DEVICE int warp_number() { return thread_number() / kWarpSize; }
 
-template <class T>
-PYFUSE_SHARED T least(T a, T b) {
-  return a < b ? a : b;
-}
-
 PYFUSE_SHARED int bytes_of(Type type) { return type == Type::kFloat32 ? 4 : type == Type::kByte ? 1 : 2; }
 
 PYFUSE_SHARED char* address(const Array& array, Index offset) {
@@ -116,7 +111,7 @@ PYFUSE_DEVICE void from_packet(const Packet<N * T::kBytes / 4>& packet, float (&
 // Whether channels `first` to `first + N` of the pixel at `offset` can move as aligned packets.
 template <int N>
 PYFUSE_DEVICE bool packed(const Array& array, Index offset, int first) {
-  const unsigned alignment = least(N * bytes_of(array.type), 16);
+  const unsigned alignment = minimum(N * bytes_of(array.type), 16);
   return array.stride[1] == 1 && first + N <= array.channels() &&
          (uintptr_t(address(array, offset + first)) & (alignment - 1)) == 0;
 }

@@ -194,7 +194,7 @@ PYFUSE_DEVICE void multiply(Sums& sums, const Fragment<Math>& a, const Fragment<
 }
 
 // The maximum, or a NaN if either is one.
-PYFUSE_DEVICE float larger(float a, float b) {
+PYFUSE_DEVICE float max_nan(float a, float b) {
 #if PYFUSE_TENSOR_CORES
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
@@ -221,7 +221,7 @@ PYFUSE_DEVICE Owned<Math> rectified(const float (&v)[kOwned]) {
   if constexpr (Math::kBytes == 2) {
     return {{pack_rectified(Math{}, v[0], v[1]), pack_rectified(Math{}, v[2], v[3])}};
   } else {
-    return as_operands<Math>({larger(v[0], 0.f), larger(v[1], 0.f), larger(v[2], 0.f), larger(v[3], 0.f)});
+    return as_operands<Math>({max_nan(v[0], 0.f), max_nan(v[1], 0.f), max_nan(v[2], 0.f), max_nan(v[3], 0.f)});
   }
 }
 

@@ -76,7 +76,7 @@ struct Pyramid {
       const float value = sums[row][group].value[half][i];
       if (WithBits && !(value <= 0.f)) active[row][group] |= 1u << (8 * i + 4 * half + Branch);
       float& sum = total[row][group].value[half][i];
-      sum = Branch ? sum + larger(value, 0.f) : larger(value, 0.f);
+      sum = Branch ? sum + max_nan(value, 0.f) : max_nan(value, 0.f);
       // Or the compiler shares the additions among the branches, which then hold all rows' sums at once.
       asm volatile("// %1" : "+f"(sum) : "n"(Branch));
     });
@@ -272,10 +272,10 @@ void run(const Hpdcb::In& in, const Hpdcb::Out& out, const Pool::Out& poolings, 
 }  // namespace
 
 bool hpdcb_fits(const Card& card, Type type, int channels) {
-  int bytes = least_hpdcb_backward_bytes(card, type, channels);
+  int bytes = min_hpdcb_backward_bytes(card, type, channels);
   with_format(type, channels, card, false, [&](auto math, auto groups) {
     Job job{};
-    bytes = std::max(bytes, lay_out<decltype(math), decltype(groups)::value>(kLeastRows, job));
+    bytes = std::max(bytes, lay_out<decltype(math), decltype(groups)::value>(kMinRows, job));
   });
   return channels <= 2 * kGroup && bytes <= card.shared_bytes;
 }

@@ -8,6 +8,6 @@ namespace pyfuse::cuda {
 constexpr int kBranches = Hpdcb::kBranches, kHpdcbHalo = kBranches;  // branch i has dilation i + 1
 
 // The least shared memory with which the backward kernels run.
-int least_hpdcb_backward_bytes(const Card& card, Type type, int channels);
+int min_hpdcb_backward_bytes(const Card& card, Type type, int channels);
 
 }  // namespace pyfuse::cuda

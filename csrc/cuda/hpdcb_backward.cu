@@ -11,7 +11,7 @@ namespace pyfuse::cuda {
 namespace {
 
 constexpr int kWideRuns = 3;  // of 16 pixels in raster order: as many as cover a warp's rows with their halo
-constexpr int kMostPixels = tile_pixels(kWarps * kBackwardRows, {kHpdcbHalo, kHpdcbHalo});
+constexpr int kMaxPixels = tile_pixels(kWarps * kBackwardRows, {kHpdcbHalo, kHpdcbHalo});
 static_assert(kBackwardRows * (kTileWidth + 2 * kHpdcbHalo) <= kWideRuns * kGroup);
 
 struct Job {
@@ -83,8 +83,8 @@ __global__ void __launch_bounds__(kThreads) branch_gradient(const __grid_constan
     job.tiling.for_each_tile([&](const TilePlace& place) {
       PYFUSE_KEEP_LOOP
       for (int group = 0; group < G; ++group) {
-        fill_from<Math, Padding::kReplicate, kMostPixels>(job.x_tile, group, place, job.x, group * kGroup);
-        fill_masked<Math, kMostPixels>(job.grad_tile, group, place, job.grad, job.active, d, group * kGroup);
+        fill_from<Math, Padding::kReplicate, kMaxPixels>(job.x_tile, group, place, job.x, group * kGroup);
+        fill_masked<Math, kMaxPixels>(job.grad_tile, group, place, job.grad, job.active, d, group * kGroup);
       }
       __syncthreads();
       convolve_into_middle<Math, G>(
@@ -143,13 +143,12 @@ void branches_backward(const Hpdcb::In& in, const Hpdcb::In& grad_in, Job job, c
 
 }  // namespace
 
-int least_hpdcb_backward_bytes(const Card& card, Type type, int channels) {
+int min_hpdcb_backward_bytes(const Card& card, Type type, int channels) {
   Job job{};
   job.dilation = kBranches;
   int bytes = 0;
-  with_format(type, channels, card, false, [&](auto math, auto groups) {
-    bytes = lay_out<decltype(math), decltype(groups)::value>(kLeastRows, job);
-  });
+  with_format(type, channels, card, false,
+              [&](auto math, auto groups) { bytes = lay_out<decltype(math), decltype(groups)::value>(kMinRows, job); });
   return bytes;
 }
 

@@ -4,7 +4,7 @@
 // Flops  per pixel, in float64: about 1,050 for Qabf and Nabf together, and 6,700 for FMI.
 // Limit  instruction issue, since only 30% of the instructions are float64; float64 rate on cards with few such units.
 #include "common/fmi_terms.h"
-#include "cuda/levels.h"
+#include "cuda/samples.h"
 
 namespace pyfuse::cuda {
 namespace {
@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     local_sums(const __grid_constant__ typename Op::In in, const Grid grid, double divisor, double* parts) {
   double* tile = reinterpret_cast<double*>(shared_memory());
   const Patch patch = grid[blockIdx.x];
-  copy_levels(in.images, patch.image, patch.rect.grown(1, 1), divisor, tile);
+  copy_samples(in.images, patch.image, patch.rect.grown(1, 1), divisor, tile);
   __syncthreads();
   const int row = thread_number() / kMetricSide, column = thread_number() % kMetricSide, y = patch.rect.top + row,
             x = patch.rect.left + column;

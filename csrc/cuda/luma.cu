@@ -1,5 +1,5 @@
 // An 8-bit picture's luma, and the picture with another luma.
-// Tile   4,096 consecutive pixels. Their levels pass through shared memory, since a thread's 12 bytes would use
+// Tile   4,096 consecutive pixels. Their samples pass through shared memory, since a thread's 12 bytes would use
 //        only a part of each sector.
 // Bytes  per RGB pixel: 7 for the luma; 10 for the picture, or 14 with a coverage.
 // Flops  under 15 per pixel.
@@ -11,31 +11,31 @@
 namespace pyfuse::cuda {
 namespace {
 
-constexpr int kGroup = 4;   // neighbouring pixels, whose levels are whole words and whose lumas are one packet
+constexpr int kGroup = 4;   // neighbouring pixels, whose samples are whole words and whose lumas are one packet
 constexpr int kGroups = 4;  // for each thread, kThreads apart
 constexpr int kTile = kThreads * kGroups * kGroup;
 constexpr int kPacketBytes = sizeof(Packet<4>);
 
 __global__ void __launch_bounds__(kThreads)
-    pack_levels(const __grid_constant__ Array levels, const Grid grid, uint8_t* packed) {
+    pack_samples(const __grid_constant__ Array samples, const Grid grid, uint8_t* packed) {
   const Patch patch = grid[blockIdx.x];
   const int y = patch.rect.top, x = patch.rect.left + thread_number();
   if (x >= grid.width) return;
-  uint8_t* pixel = packed + ((patch.image * grid.height + y) * grid.width + x) * levels.channels();
+  uint8_t* pixel = packed + ((patch.image * grid.height + y) * grid.width + x) * samples.channels();
   PYFUSE_KEEP_LOOP
-  for (int c = 0; c < levels.channels(); ++c) pixel[c] = *levels.at<uint8_t>(patch.image, c, y, x);
+  for (int c = 0; c < samples.channels(); ++c) pixel[c] = *samples.at<uint8_t>(patch.image, c, y, x);
 }
 
-// Contiguous channels-last levels, aligned to 16 bytes: the array's own, or else a copy.
-const uint8_t* packed_levels(const Array& levels, const Context& context) {
-  const Index channels = levels.channels();
-  const Index strides[] = {levels.pixels() * channels, 1, levels.width() * channels, channels};
-  bool suits = uintptr_t(levels.data) % kPacketBytes == 0;
-  for (int axis = 0; axis < 4; ++axis) suits &= levels.size[axis] == 1 || levels.stride[axis] == strides[axis];
-  if (suits) return levels.at<uint8_t>(0);
-  const Grid rows{levels.batch(), int(levels.height()), int(levels.width()), 1, kThreads};
-  uint8_t* packed = context.workspace<uint8_t>(levels.batch() * strides[0]);
-  launch(pack_levels, {rows.count()}, 0, context, levels, rows, packed);
+// Contiguous channels-last samples, aligned to 16 bytes: the array's own, or else a copy.
+const uint8_t* packed_samples(const Array& samples, const Context& context) {
+  const Index channels = samples.channels();
+  const Index strides[] = {samples.pixels() * channels, 1, samples.width() * channels, channels};
+  bool suits = uintptr_t(samples.data) % kPacketBytes == 0;
+  for (int axis = 0; axis < 4; ++axis) suits &= samples.size[axis] == 1 || samples.stride[axis] == strides[axis];
+  if (suits) return samples.at<uint8_t>(0);
+  const Grid rows{samples.batch(), int(samples.height()), int(samples.width()), 1, kThreads};
+  uint8_t* packed = context.workspace<uint8_t>(samples.batch() * strides[0]);
+  launch(pack_samples, {rows.count()}, 0, context, samples, rows, packed);
   return packed;
 }
 
@@ -65,14 +65,14 @@ PYFUSE_DEVICE void store_packet(Element* to, int count, Packet<4> packet) {
   }
 }
 
-// The block's pixels, with their levels in shared memory.
+// The block's pixels, with their samples in shared memory.
 template <int Channels>
 class Tile {
  public:
   PYFUSE_DEVICE explicit Tile(Index pixels)
-      : first_(Index{blockIdx.x} * kTile), count_(int(least<Index>(pixels - first_, kTile))) {}
+      : first_(Index{blockIdx.x} * kTile), count_(int(minimum<Index>(pixels - first_, kTile))) {}
 
-  PYFUSE_DEVICE void load_levels(const uint8_t* all) const {
+  PYFUSE_DEVICE void load_samples(const uint8_t* all) const {
     Packet<4> packets[Channels];
     PYFUSE_UNROLL
     for (int i = 0; i < Channels; ++i) {
@@ -84,7 +84,7 @@ class Tile {
     __syncthreads();
   }
 
-  PYFUSE_DEVICE void store_levels(uint8_t* all) const {
+  PYFUSE_DEVICE void store_samples(uint8_t* all) const {
     __syncthreads();
     PYFUSE_UNROLL
     for (int i = 0; i < Channels; ++i) {
@@ -93,16 +93,16 @@ class Tile {
     }
   }
 
-  PYFUSE_DEVICE void read_group(int group, int (&levels)[kGroup * Channels]) const {
+  PYFUSE_DEVICE void read_group(int group, int (&samples)[kGroup * Channels]) const {
     PYFUSE_UNROLL
     for (int i = 0; i < kGroup * Channels; ++i)
-      levels[i] = __byte_perm(shared<uint32_t>()[own(group) * Channels + i / 4], 0, 0x4440 + i % 4);
+      samples[i] = __byte_perm(shared<uint32_t>()[own(group) * Channels + i / 4], 0, 0x4440 + i % 4);
   }
 
-  PYFUSE_DEVICE void write_group(int group, const int (&levels)[kGroup * Channels]) const {
+  PYFUSE_DEVICE void write_group(int group, const int (&samples)[kGroup * Channels]) const {
     PYFUSE_UNROLL
     for (int i = 0; i < Channels; ++i) {
-      const int* four = levels + 4 * i;
+      const int* four = samples + 4 * i;
       shared<uint32_t>()[own(group) * Channels + i] = four[0] + 256u * (four[1] + 256u * (four[2] + 256u * four[3]));
     }
   }
@@ -132,14 +132,14 @@ class Tile {
 template <int Channels>
 __global__ void __launch_bounds__(kThreads) unit_luma(const uint8_t* picture, Index pixels, float* luma) {
   const Tile<Channels> tile(pixels);
-  tile.load_levels(picture);
+  tile.load_samples(picture);
   PYFUSE_UNROLL
   for (int group = 0; group < kGroups; ++group) {
-    int levels[kGroup * Channels];
-    tile.read_group(group, levels);
+    int samples[kGroup * Channels];
+    tile.read_group(group, samples);
     Packet<4> lumas;
     PYFUSE_UNROLL
-    for (int i = 0; i < kGroup; ++i) lumas.word[i] = as_bits(luma_of<Channels>(levels + i * Channels) / 255);
+    for (int i = 0; i < kGroup; ++i) lumas.word[i] = as_bits(luma_of<Channels>(samples + i * Channels) / 255);
     tile.store_floats(luma, group, lumas);
   }
 }
@@ -154,38 +154,38 @@ __global__ void __launch_bounds__(kThreads)
     wanted[group] = tile.load_floats(luma, group);
     if (coverage) share[group] = tile.load_floats(coverage, group);
   }
-  tile.load_levels(picture);
+  tile.load_samples(picture);
   PYFUSE_UNROLL
   for (int group = 0; group < kGroups; ++group) {
-    int levels[kGroup * Channels];
-    tile.read_group(group, levels);
+    int samples[kGroup * Channels];
+    tile.read_group(group, samples);
     PYFUSE_UNROLL
     for (int i = 0; i < kGroup; ++i) {
-      int* pixel = levels + i * Channels;
+      int* pixel = samples + i * Channels;
       const float change = luma_change(luma_of<Channels>(pixel), as_float(wanted[group].word[i]));
       const int step = __float2int_rn(coverage ? change * as_float(share[group].word[i]) : change);
       PYFUSE_UNROLL
       for (int c = 0; c < Channels; ++c) pixel[c] = min(max(pixel[c] + step, 0), 255);
     }
-    tile.write_group(group, levels);
+    tile.write_group(group, samples);
   }
-  tile.store_levels(result);
+  tile.store_samples(result);
 }
 
 }  // namespace
 
 void forward(const UnitLuma::In& in, const UnitLuma::Out& out, const Context& context) {
-  const Index pixels = in.levels.batch() * in.levels.pixels();
-  launch(in.levels.channels() == 1 ? unit_luma<1> : unit_luma<3>, {ceil_div(pixels, kTile)},
-         kTile * in.levels.channels(), context, packed_levels(in.levels, context), pixels, out.luma.at(0));
+  const Index pixels = in.image.batch() * in.image.pixels();
+  launch(in.image.channels() == 1 ? unit_luma<1> : unit_luma<3>, {ceil_div(pixels, kTile)}, kTile * in.image.channels(),
+         context, packed_samples(in.image, context), pixels, out.luma.at(0));
 }
 
 void forward(const WithLuma::In& in, const WithLuma::Out& out, const Context& context) {
-  const Index pixels = in.levels.batch() * in.levels.pixels();
+  const Index pixels = in.image.batch() * in.image.pixels();
   const Dense dense(Type::kFloat32, context);
-  launch(in.levels.channels() == 1 ? with_luma<1> : with_luma<3>, {ceil_div(pixels, kTile)},
-         kTile * in.levels.channels(), context, packed_levels(in.levels, context), dense.planes(in.luma).at(0),
-         dense.planes(in.coverage).at(0), pixels, out.levels.at<uint8_t>(0));
+  launch(in.image.channels() == 1 ? with_luma<1> : with_luma<3>, {ceil_div(pixels, kTile)}, kTile * in.image.channels(),
+         context, packed_samples(in.image, context), dense.planes(in.luma).at(0), dense.planes(in.coverage).at(0),
+         pixels, out.image.at<uint8_t>(0));
 }
 
 }  // namespace pyfuse::cuda

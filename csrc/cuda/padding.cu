@@ -8,7 +8,7 @@ namespace {
 
 // Border pixels are numbered along the top row, the bottom row, and then the ends of each row between.
 PYFUSE_SHARED int border_pixels(int height, int width) {
-  return least(height, 2) * width + (height > 2 ? (height - 2) * least(width, 2) : 0);
+  return minimum(height, 2) * width + (height > 2 ? (height - 2) * minimum(width, 2) : 0);
 }
 
 template <class Math>

@@ -16,7 +16,7 @@ struct PoolSink {
 
   PYFUSE_DEVICE void operator()(Index image, int c, const SumAndMax& total) const {
     write(out.mean, out.mean.offset(image, c), total.sum / pixels);
-    write(out.peak, out.peak.offset(image, c), total.max_or_nan());
+    write(out.max, out.max.offset(image, c), total.max_or_nan());
   }
   PYFUSE_DEVICE void operator()(Index image, int c, const SumMaxAndTies& total) const {
     (*this)(image, c, SumAndMax{total.sum, total.max});
@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(kThreads, kResidentGradients)
     const auto own = [&](const Array& array) {
       return to_float<T>(static_cast<const Element<T>*>(array.data)[image * stream.channels + c]);
     };
-    const float max = own(job.out.peak), grad_max = own(job.grad.peak);
+    const float max = own(job.out.max), grad_max = own(job.grad.max);
     const float by_mean = own(job.grad.mean) * fast_reciprocal(float(stream.pixels));
     const float ties = read(job.out.ties, job.out.ties.offset(image, c));
     return ChannelGradient{max, by_mean + grad_max * fast_reciprocal(ties), by_mean};
@@ -120,7 +120,7 @@ void backward(const Pool::In& in, const Pool::Out& out, const Pool::Out& grad_ou
               const Context& context) {
   Dense dense(in.x.type, context);
   GradientJob job{dense.input(in.x), dense.output(grad_in.x), out, grad_out};
-  for (Array* array : {&job.out.peak, &job.out.maps, &job.grad.mean, &job.grad.peak, &job.grad.maps})
+  for (Array* array : {&job.out.max, &job.out.maps, &job.grad.mean, &job.grad.max, &job.grad.maps})
     *array = dense.planes(*array);
   with_type(in.x.type, [&](auto type) {
     const Stream<decltype(type)> stream(in.x, context.card, kResidentGradients);

@@ -32,7 +32,7 @@ PYFUSE_DEVICE SumMaxAndTies from_lane(const SumMaxAndTies& own, int mask) {
   return {from_lane(own.sum, mask), from_lane(own.max, mask), from_lane(own.ties, mask)};
 }
 
-// Adds up `parts`, which is [image][part][channel] without padding, into the mean, the peak and any ties of `out`.
+// Adds up `parts`, which is [image][part][channel] without padding, into the mean, the maximum and any ties of `out`.
 // The sizes are those of `out.mean` and `out.maps`.
 void finish_pooling(const SumAndMax* parts, Index parts_per_image, const Pool::Out& out, const Context& context);
 void finish_pooling(const SumMaxAndTies* parts, Index parts_per_image, const Pool::Out& out, const Context& context);

@@ -30,7 +30,7 @@ PYFUSE_DEVICE void sum_each_over_lanes(const float (&values)[N], Sink sink) {
     const bool odd = lane_number() & Mask;
     PYFUSE_UNROLL
     for (int i = 0; i < N; i += 2) {
-      const float first = values[i], second = i + 1 < N ? values[least(i + 1, N - 1)] : 0.f;
+      const float first = values[i], second = i + 1 < N ? values[minimum(i + 1, N - 1)] : 0.f;
       kept[i / 2] = (odd ? second : first) + from_lane(odd ? first : second, Mask);
     }
     sum_each_over_lanes<2 * Mask>(kept, sink);

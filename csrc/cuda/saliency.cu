@@ -1,4 +1,4 @@
-// Saliency as a histogram, a table and a look-up; and the intensity loss with its slope in one pass.
+// Saliency as a histogram, a table and a look-up; and the intensity loss with its gradient in one pass.
 // Bytes  per pixel: saliency 12; the loss 24, whether it is given the saliency maps or counts the sources itself.
 // Flops  under 50 per pixel.
 // Limit  memory bandwidth for saliency, and instruction issue for the loss, at 8 warp instructions a pixel. One thread
@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kThreads)
 
 struct IntensityJob {
   Intensity::In in;
-  Array slope;
+  Array grad;
   const float* tables[2];  // in place of the saliency maps, if those are not given
   float floor;
 };
@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(kThreads)
           job.tables[i] ? look_up(job.tables[i], plane, values[1 + i]) : read_plane(job.in.image[3 + i], plane, pixel);
     const float error = intensity_error(values, job.floor);
     sum += error * error;
-    if (job.slope) write(job.slope, plane * strips.pixels + pixel, 2 * error / float(strips.pixels));
+    if (job.grad) write(job.grad, plane * strips.pixels + pixel, 2 * error / float(strips.pixels));
   });
   sum = sum_over_block(sum, reinterpret_cast<float*>(shared_memory()));
   if (thread_number() == 0) parts[blockIdx.x] = sum;
@@ -112,7 +112,7 @@ void forward(const Saliency::In& in, const Saliency::Out& out, const Context& co
 void forward(const Intensity::In& in, const Intensity::Out& out, const Context& context) {
   const Strips strips = plane_strips(in.image[0], context.card);
   const Index planes = in.image[0].batch() * in.image[0].channels();
-  IntensityJob job{in, out.slope[0], {}, in.floor};
+  IntensityJob job{in, out.grad[0], {}, in.floor};
   for (int i = 0; i < 2 && !in.image[3]; ++i) job.tables[i] = saliency_tables(in.image[1 + i], context);
   float* parts = context.workspace(strips.blocks(planes).x);
   launch(intensity, strips.blocks(planes), kBlockSumBytes, context, job, strips, parts);

@@ -3,7 +3,7 @@
 // Bytes  per output: 8, and 4 inputs, which the taps reread through the cache.
 // Flops  per output, in float64: 6 for each tap, and up to 10 for a filter longer than the tile.
 // Limit  instruction issue, mostly for addresses.
-#include "cuda/levels.h"
+#include "cuda/samples.h"
 
 namespace pyfuse::cuda {
 namespace {
@@ -18,13 +18,13 @@ __global__ void __launch_bounds__(kThreads)
   const Patch patch = grid[blockIdx.x];
   const Index n = patch.image / out.channels(), c = patch.image % out.channels();
   const int length = line_length(in.filters), down = int(blockIdx.y), count = in.filters.channels();
-  const auto tap = [&](int filter, int k) { return read_level(in.filters, in.filters.offset(filter, k)); };
+  const auto tap = [&](int filter, int k) { return read_sample(in.filters, in.filters.offset(filter, k)); };
   for (int i = thread_number(); i < kHeight * length; i += kThreads) {
     const Index top = 2 * (patch.rect.top + i / length),
                 x = nearest(2 * patch.rect.left + i % length, in.images.width());
     double sum = 0;
     for (int k = 0; k < count; ++k) {
-      sum += tap(down, k) * read_level(in.images, in.images.offset(n, c, nearest(top + k, in.images.height()), x));
+      sum += tap(down, k) * read_sample(in.images, in.images.offset(n, c, nearest(top + k, in.images.height()), x));
     }
     lines[i] = sum;
   }

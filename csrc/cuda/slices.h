@@ -20,10 +20,10 @@ struct Slice {
 // Calls `body(slice, dense, T{})` for each slice. Where there are several, `dense` copies each one apart and back.
 template <class Body>
 void for_each_slice(int channels, Type type, const Context& context, Body body) {
-  constexpr int kMost = kWarpSize * kChunk;
-  for (int first = 0; first < channels; first += kMost) {
+  constexpr int kMax = kWarpSize * kChunk;
+  for (int first = 0; first < channels; first += kMax) {
     Dense dense(type, context);
-    with_type(type, [&](auto format) { body(Slice{first, std::min(kMost, channels - first)}, dense, format); });
+    with_type(type, [&](auto format) { body(Slice{first, std::min(kMax, channels - first)}, dense, format); });
     dense.finish();
   }
 }

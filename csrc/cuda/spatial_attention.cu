@@ -390,8 +390,8 @@ __global__ void __launch_bounds__(kThreads, 3)
     const auto grad_gate = job.grad.gate[source] ? fetch(job.grad.gate[source]) : Stager::Fetched<T>{};
     stager.fill(grad_logits[group], [&](int round) {
       const float grad = fmaf(softmax[round], grad_softmax[round] - mean_product[group], grad_gate[round]);
-      const float slope = fmaf(-gate[round], gate[round], gate[round]);
-      return stager.is_inside(round) ? grad * slope : 0.f;
+      const float derivative = fmaf(-gate[round], gate[round], gate[round]);
+      return stager.is_inside(round) ? grad * derivative : 0.f;
     });
   }
   __syncthreads();

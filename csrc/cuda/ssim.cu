@@ -1,9 +1,9 @@
-// SSIM and its slopes in one launch, with no moment or derivative map in global memory.
+// SSIM and its gradients in one launch, with no moment or derivative map in global memory.
 // Tile   32x32 pixels, which lie in 42x42 windows, which cover 52x52 pixels. The products are blurred down as they are
-//        loaded, and across; the windows' slopes are blurred across and down. Four maps at a time pass through one
+//        loaded, and across; the windows' gradients are blurred across and down. Four maps at a time pass through one
 //        buffer of 36 KiB, and a thread takes a run of outputs, which share their loads.
-// Bytes  per pixel: 4 for each image, and 4 for each slope. With the halo, the caches serve 3.25 times each image.
-// Flops  about 760 per pixel with both slopes, halos included, so 47 per byte. The selected form needs 1,150.
+// Bytes  per pixel: 4 for each image, and 4 for each gradient. With the halo, the caches serve 3.25 times each image.
+// Flops  about 760 per pixel with both gradients, halos included, so 47 per byte. The selected form needs 1,150.
 // Limit  instruction issue: 19 warp instructions a pixel, or 27 in the selected form. About 70% are arithmetic.
 #include "common/ssim_terms.h"
 #include "cuda/patches.h"
@@ -12,16 +12,16 @@
 namespace pyfuse::cuda {
 namespace {
 
-constexpr int kSide = 32, kWindows = kSide + kSsimReach, kCovered = kWindows + kSsimReach;
+constexpr int kSide = 32, kWindows = kSide + kSsimHalo, kCovered = kWindows + kSsimHalo;
 constexpr int kLoaded = 2 * kWarpSize;  // columns: the covered ones, widened to whole sectors
 constexpr int kPitch = kCovered + 1;    // odd, so that a column spans all banks
 constexpr int kMaps = 4;
 
 // The outputs that a thread takes in each of the four blurs, which lets the block do each in one round.
-constexpr int kProductRun = 11, kWindowRun = 7, kSlopeRun = 8, kPixelRun = 4;
+constexpr int kProductRun = 11, kWindowRun = 7, kGradRun = 8, kPixelRun = 4;
 constexpr int kRows = kThreads / kLoaded * kProductRun;
 static_assert(kRows >= kWindows && kWindows * (kWindows / kWindowRun) <= kThreads && kWarps * kPixelRun == kSide);
-static_assert(kSsimSlopes == kMaps);
+static_assert(kSsimGrads == kMaps);
 
 // One place in four maps.
 struct alignas(16) Quad {
@@ -45,7 +45,7 @@ struct Job {
 template <int Run, class Input>
 PYFUSE_DEVICE void blur(Input input, Quad (&means)[Run]) {
   PYFUSE_UNROLL
-  for (int j = 0; j < Run + kSsimReach; ++j) {
+  for (int j = 0; j < Run + kSsimHalo; ++j) {
     const Quad value = input(j);
     PYFUSE_UNROLL
     for (int i = 0; i < Run; ++i) {
@@ -73,21 +73,21 @@ struct Pixels {
   PYFUSE_DEVICE Pixels(const Array (&images)[Images], const Grid& grid, const Patch& patch)
       : width(grid.width), last(grid.height * grid.width - 1) {
     constexpr int kSampledRows = 4, kApart = kSide / kSampledRows;
-    const int x = least(patch.rect.left + lane_number(), grid.width - 1);
+    const int x = minimum(patch.rect.left + lane_number(), grid.width - 1);
     PYFUSE_UNROLL
     for (int i = 0; i < Images; ++i) {
       planes[i] = plane<Fp32>(images[i], patch.image);
       float sum = 0;
       PYFUSE_UNROLL
       for (int y = kApart / 2; y < kSide; y += kApart)
-        sum += planes[i][least(patch.rect.top + y, grid.height - 1) * width + x];
+        sum += planes[i][minimum(patch.rect.top + y, grid.height - 1) * width + x];
       offsets[i] = sum_over_lanes(sum) / (kSampledRows * kWarpSize);
     }
   }
 
   // A place outside the image gives some other pixel. Only windows that are discarded hold such a place.
   PYFUSE_DEVICE void read(int y, int x, float (&pixel)[Images]) const {
-    const unsigned index = least(y * width + x, last);
+    const unsigned index = minimum(y * width + x, last);
     PYFUSE_UNROLL
     for (int i = 0; i < Images; ++i) pixel[i] = planes[i][index] - offsets[i];
   }
@@ -126,12 +126,12 @@ __global__ void __launch_bounds__(kThreads, 2) ssim(const __grid_constant__ Job<
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const Grid& grid = job.grid;
   const Patch patch = grid[blockIdx.x];
-  const Rect own = patch.rect, covered = own.grown(kSsimReach, kSsimReach);
+  const Rect own = patch.rect, covered = own.grown(kSsimHalo, kSsimHalo);
   const Pixels<Op::kImages> pixels(job.in.image, grid, patch);
 
   // In both blurs across, a thread takes one run of this row. The few threads past the last run repeat it.
   const int row = thread_number() % kWindows, run = thread_number() / kWindows;
-  const int left = least(run * kWindowRun, kWindows - kWindowRun);
+  const int left = minimum(run * kWindowRun, kWindows - kWindowRun);
   Quad* const windows = shared.tile + row * kPitch + left;
   Quad moments[Terms::kMoments / kMaps][kWindowRun];
   PYFUSE_UNROLL
@@ -144,29 +144,29 @@ __global__ void __launch_bounds__(kThreads, 2) ssim(const __grid_constant__ Job<
 
   // A window is named by its top left corner, and scored by the patch that holds that corner.
   const bool has_windows = run < kWindows / kWindowRun;
-  const bool valid_row = has_windows && unsigned(covered.top + row) < unsigned(grid.height - kSsimReach);
-  Quad slopes[kWindowRun];
+  const bool valid_row = has_windows && unsigned(covered.top + row) < unsigned(grid.height - kSsimHalo);
+  Quad grads[kWindowRun];
   float sum = 0;
   PYFUSE_UNROLL
   for (int i = 0; i < kWindowRun; ++i) {
     float moment[Terms::kMoments];
     PYFUSE_UNROLL
     for (int m = 0; m < Terms::kMoments; ++m) moment[product_in<Op>(m)] = moments[m / kMaps][i].map[m % kMaps];
-    const float value = Terms::score(moment, pixels.offsets, job.in, slopes[i].map);
-    const bool valid = valid_row && unsigned(covered.left + left + i) < unsigned(grid.width - kSsimReach);
-    if (valid && row >= kSsimReach && left + i >= kSsimReach) sum += value;
-    if (!valid) slopes[i] = {};
+    const float value = Terms::score(moment, pixels.offsets, job.in, grads[i].map);
+    const bool valid = valid_row && unsigned(covered.left + left + i) < unsigned(grid.width - kSsimHalo);
+    if (valid && row >= kSsimHalo && left + i >= kSsimHalo) sum += value;
+    if (!valid) grads[i] = {};
   }
   sum = sum_over_block(sum, shared.spare);  // whose barrier also frees the tile
   if (thread_number() == 0) job.parts[blockIdx.x] = sum;
-  if (!job.out.slope[0] && !job.out.slope[Op::kSlopes - 1]) return;
+  if (!job.out.grad[0] && !job.out.grad[Op::kGrads - 1]) return;
 
-  if (has_windows) store_run(slopes, windows, 1);
+  if (has_windows) store_run(grads, windows, 1);
   __syncthreads();
-  Quad across[kSlopeRun], *const line = shared.tile + row * kPitch + run * kSlopeRun;
-  if (run < kSide / kSlopeRun) blur([&](int j) { return line[j]; }, across);
-  __syncthreads();  // the slopes have been read
-  if (run < kSide / kSlopeRun) store_run(across, line, 1);
+  Quad across[kGradRun], *const line = shared.tile + row * kPitch + run * kGradRun;
+  if (run < kSide / kGradRun) blur([&](int j) { return line[j]; }, across);
+  __syncthreads();  // the gradients have been read
+  if (run < kSide / kGradRun) store_run(across, line, 1);
   __syncthreads();
   const int top = warp_number() * kPixelRun, y = own.top + top, x = own.left + lane_number();
   Quad gathered[kPixelRun];
@@ -175,13 +175,13 @@ __global__ void __launch_bounds__(kThreads, 2) ssim(const __grid_constant__ Job<
   PYFUSE_UNROLL
   for (int i = 0; i < kPixelRun; ++i) pixels.read(y + i, x, pixel[i]);
   PYFUSE_UNROLL
-  for (int image = 0; image < Op::kSlopes; ++image) {
-    if (!job.out.slope[image] || x >= grid.width) continue;
-    float* slope = plane<Fp32>(job.out.slope[image], patch.image);
+  for (int image = 0; image < Op::kGrads; ++image) {
+    if (!job.out.grad[image] || x >= grid.width) continue;
+    float* grad = plane<Fp32>(job.out.grad[image], patch.image);
     PYFUSE_UNROLL
     for (int i = 0; i < kPixelRun; ++i) {
       if (y + i < grid.height)
-        slope[(y + i) * grid.width + x] = Terms::pixel_slope(image, pixel[i], gathered[i].map) * job.per_window;
+        grad[(y + i) * grid.width + x] = Terms::pixel_grad(image, pixel[i], gathered[i].map) * job.per_window;
     }
   }
 }
@@ -190,7 +190,7 @@ template <class Op>
 void run(typename Op::In in, const typename Op::Out& out, const Context& context) {
   for (Array& image : in.image) image = Dense(Type::kFloat32, context).planes(image);
   const Grid grid = plane_grid(in.image[0], kSide);
-  const float per_window = 1 / (float(grid.height - kSsimReach) * float(grid.width - kSsimReach));
+  const float per_window = 1 / (float(grid.height - kSsimHalo) * float(grid.width - kSsimHalo));
   float* parts = context.workspace(grid.count());
   launch(ssim<Op>, {grid.count()}, sizeof(Shared), context, Job<Op>{in, out, grid, per_window, parts});
   add_parts(parts, grid.images, grid.per_image(), 1, DenseSink{out.mean, 1, per_window}, context);

@@ -64,7 +64,7 @@ struct Strips {
 
   PYFUSE_DEVICE Index image() const { return blockIdx.x / unsigned(blocks_per_image); }
   PYFUSE_DEVICE int first() const { return int(blockIdx.x % unsigned(blocks_per_image)) * pixels_per_block; }
-  PYFUSE_DEVICE int end() const { return first() + least(pixels_per_block, pixels - first()); }
+  PYFUSE_DEVICE int end() const { return first() + minimum(pixels_per_block, pixels - first()); }
 
   // Calls `use(pixel, fetch(pixel))` for each pixel of the block's strip, on one thread. `fetch` does the loads, and
   // runs for kPlaneBatch pixels before their `use`, which keeps those loads in flight together.
@@ -105,7 +105,7 @@ struct Team {
   // pixel, so that each of a team's two loads covers whole sectors.
   template <class T>
   PYFUSE_DEVICE int channel(int i) const {
-    const int chunk = least(member(), chunks - 1);
+    const int chunk = minimum(member(), chunks - 1);
     return T::kBytes == 4 ? (chunk + i / 4 * chunks) * 4 + i % 4 : chunk * kChunk + i;
   }
 
@@ -188,7 +188,7 @@ class Stream : public Strips {
     channels == kUsual.channels ? run_batches(kUsual) : run_batches(team_);
     PYFUSE_KEEP_LOOP
     for (; start < last; start += team_.per_block()) {
-      const Pixel pixel{least(start + team_.number(), last - 1), start + team_.number() < last, team_};
+      const Pixel pixel{minimum(start + team_.number(), last - 1), start + team_.number() < last, team_};
       use(pixel, fetch(pixel));
     }
   }

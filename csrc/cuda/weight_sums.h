@@ -42,7 +42,7 @@ struct PartShape {
   }
 };
 
-template <class Math, int G, int MostTaps>
+template <class Math, int G, int MaxTaps>
 class WeightSums {
  public:
   // Whether this warp's square is among those of the first few groups.
@@ -60,7 +60,7 @@ class WeightSums {
     for (int y = turn(); __all_sync(kAllLanes, y < rows); y += kTurns) {
       const Fragment<Math> b = right_operand(right, input.plane);
       PYFUSE_UNROLL
-      for (int i = 0; i < MostTaps; ++i) {
+      for (int i = 0; i < MaxTaps; ++i) {
         const Fragment<Math> a = left_operand(left, stencil.offsets[kFirst + i]);
         multiply(sums_[i], a, b);
         if (kFirst + i == Stencil::kCentre) multiply<8>(bias_, a, ones());
@@ -86,7 +86,7 @@ class WeightSums {
       return total;
     };
     PYFUSE_UNROLL
-    for (int i = 0; i < MostTaps; ++i) {
+    for (int i = 0; i < MaxTaps; ++i) {
       if (!has_tap(stencil, i)) continue;
       const auto& [upper, lower] = sums_[i].value;
       own[0] = {upper[0], upper[1], lower[0], lower[1]}, own[kWarpSize] = {upper[2], upper[3], lower[2], lower[3]};
@@ -105,7 +105,7 @@ class WeightSums {
       if (in_group() == 0 && lane_number() % 4 == 0) by_turn[turn() * G * kGroup + out] = bias_.value[half][0];
     }
     __syncthreads();
-    if (thread_number() < G * kGroup) part[thread_number()] = total_of(0, G * kGroup) * scale(MostTaps, 0);
+    if (thread_number() < G * kGroup) part[thread_number()] = total_of(0, G * kGroup) * scale(MaxTaps, 0);
     __syncthreads();
   }
 
@@ -114,7 +114,7 @@ class WeightSums {
   }
 
  private:
-  static constexpr int kTurns = kWarps / (G * G), kFirst = Stencil::kCentre - (MostTaps - 1) / 2;
+  static constexpr int kTurns = kWarps / (G * G), kFirst = Stencil::kCentre - (MaxTaps - 1) / 2;
   static constexpr bool kHalf = Math::kBytes == 2;
 
   static PYFUSE_DEVICE int turn() { return warp_number() / (G * G); }
@@ -122,7 +122,7 @@ class WeightSums {
   static PYFUSE_DEVICE int in_group() { return warp_number() % G; }
 
   static PYFUSE_DEVICE bool has_tap(const Stencil& stencil, int i) {
-    return MostTaps < Stencil::kMostTaps || unsigned(kFirst + i - stencil.first) < unsigned(stencil.taps);
+    return MaxTaps < Stencil::kMaxTaps || unsigned(kFirst + i - stencil.first) < unsigned(stencil.taps);
   }
 
   static PYFUSE_DEVICE const char* left_start(const Tile& tile, int pixel) {
@@ -172,7 +172,7 @@ class WeightSums {
     return b;
   }
 
-  Sums sums_[MostTaps] = {}, bias_ = {};
+  Sums sums_[MaxTaps] = {}, bias_ = {};
 };
 
 // Writes the totals of blocks' parts into whichever gradients are wanted, of convolutions with equally many taps.

@@ -4,7 +4,7 @@
 // Flops  per window, in float64: about 600 for SSIM, 1,200 for VIF's finest scale and for MEF-SSIM.
 // Limit  instruction issue, with shared memory three quarters as busy; float64 rate on cards with few such units.
 #include "common/window_terms.h"
-#include "cuda/levels.h"
+#include "cuda/samples.h"
 
 namespace pyfuse::cuda {
 namespace {
@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const auto include = [&](double* moments, int m, int k, double value) {
     moments[m] += m < Terms::kWeighted ? taps.at[k] * value : value;
   };
-  copy_levels(in.images, patch.image, {patch.rect.top, patch.rect.left, side, side}, 1, tile);
+  copy_samples(in.images, patch.image, {patch.rect.top, patch.rect.left, side, side}, 1, tile);
   __syncthreads();
   for (int at = thread_number(); at < strip; at += kThreads) {
     double moments[kMoments] = {}, products[kMoments];
@@ -51,8 +51,8 @@ template <class Terms>
 void run(const typename Terms::In& in, const Array& sums, const Context& context) {
   const Array& images = in.images;
   const WindowTaps taps = Terms::taps(in);
-  const int reach = taps.count - 1, side = kMetricSide + reach;
-  const Grid grid{images.batch(), int(images.height()) - reach, int(images.width()) - reach, kMetricSide, kMetricSide};
+  const int halo = taps.count - 1, side = kMetricSide + halo;
+  const Grid grid{images.batch(), int(images.height()) - halo, int(images.width()) - halo, kMetricSide, kMetricSide};
   const int bytes = side * (3 * side + Terms::kMoments * kMetricSide) * int(sizeof(double));
   double* parts = context.workspace<double>(grid.count() * Terms::kSums);
   launch(window_sums<Terms>, {grid.count()}, bytes, context, in, grid, taps, parts);

@@ -8,19 +8,19 @@ namespace pyfuse::cuda {
 
 constexpr int kMetricSide = 16;  // of a tile, with one thread for each pixel
 
-PYFUSE_DEVICE double read_level(const Array& array, Index offset) {
+PYFUSE_DEVICE double read_sample(const Array& array, Index offset) {
   if (array.type == Type::kByte) return static_cast<const uint8_t*>(array.data)[offset];
   return array.type == Type::kFloat32 ? static_cast<const float*>(array.data)[offset]
                                       : static_cast<const double*>(array.data)[offset];
 }
 
 // The whole block copies a rectangle of all three images, divided by `divisor`, with zeros outside them.
-PYFUSE_DEVICE void copy_levels(const Array& images, Index image, const Rect& rect, double divisor, double* to) {
+PYFUSE_DEVICE void copy_samples(const Array& images, Index image, const Rect& rect, double divisor, double* to) {
   for (int i = thread_number(); i < 3 * rect.pixels(); i += kThreads) {
     const int y = rect.top + i / rect.width % rect.height, x = rect.left + i % rect.width;
     const bool inside = y >= 0 && y < images.height() && x >= 0 && x < images.width();
-    const double level = inside ? read_level(images, images.offset(image, i / rect.pixels(), y, x)) : 0.;
-    to[i] = divisor == 1 ? level : level / divisor;
+    const double sample = inside ? read_sample(images, images.offset(image, i / rect.pixels(), y, x)) : 0.;
+    to[i] = divisor == 1 ? sample : sample / divisor;
   }
 }
 

@@ -30,7 +30,7 @@ PYFUSE_INLINE Doubles columns_from(Index x) {
   return lanes + double(x);
 }
 
-inline void read_levels(const Array& array, Index n, Index c, Index y, Index x, Index count, double* __restrict to) {
+inline void read_samples(const Array& array, Index n, Index c, Index y, Index x, Index count, double* __restrict to) {
   const auto copy = [&, step = array.stride[3]](const auto* __restrict from) {
     if (step == 1) {
       for (Index i = 0; i < count; ++i) to[i] = from[i];
