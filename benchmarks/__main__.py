@@ -17,7 +17,7 @@ from benchmarks.contenders import keep_freed_memory
 from benchmarks.race import race
 from benchmarks.report import commit, print_head, print_row
 from benchmarks.workloads import SUITES
-from pyfuse.ops.extension import instruction_set
+from pyfuse.ops.backend import instruction_set
 
 PACKAGES = ("torch", "onnxruntime", "openvino", "pytorch-msssim")
 

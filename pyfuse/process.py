@@ -1,9 +1,5 @@
-"""Tells a forked child from the process that imported pyfuse, even if the kernels first load in the child."""
+"""Notes which process imported pyfuse, so that the kernels can tell a forked child even if they first load in it."""
 
 import os
 
-_IMPORTER = os.getpid()
-
-
-def is_forked() -> bool:
-    return os.getpid() != _IMPORTER
+IMPORTER_PID = os.getpid()

@@ -59,16 +59,18 @@ def cuda_device(request):
 @pytest.fixture
 def kernels_device(request):
     """The same for tests of the kernels themselves: the pretend device gives its ops to the interpreter."""
-    checks = {name: getattr(first_use, name) for name in ("trouble", "fits_hpdcb")}  # which it would switch off
+    checks = first_use.failure, cuda.fits_hpdcb  # which it would switch off
     device = request.getfixturevalue("cuda_device")
     with (
-        _interpreting(request.getfixturevalue("pretend"), checks) if device.type != "cuda" else contextlib.nullcontext()
+        _interpreting(request.getfixturevalue("pretend"), *checks)
+        if device.type != "cuda"
+        else contextlib.nullcontext()
     ):
         yield device
 
 
 @contextlib.contextmanager
-def _interpreting(pretend, checks):
+def _interpreting(pretend, failure, fits_hpdcb):
     computing = set()  # the threads inside an op, where CPU tensors stand for the device's
 
     def compute(op, args, kwargs, on_cpu=pretend._compute):
@@ -87,6 +89,7 @@ def _interpreting(pretend, checks):
         ),
         mock.patch.object(cuda, "handles", lambda x: x.is_cuda or (x.is_cpu and threading.get_ident() in computing)),
         mock.patch.object(pretend, "_compute", compute),
-        mock.patch.multiple(first_use, **checks),
+        mock.patch.object(first_use, "failure", failure),
+        mock.patch.object(cuda, "fits_hpdcb", fits_hpdcb),
     ):
         yield

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pyfuse import use_backend
-from pyfuse.ops import cuda, first_use, memory
+from pyfuse.ops import backend, cuda, first_use
 
 from .cards import H100, Card
 from .interpreter import Launch, execute
@@ -62,11 +62,8 @@ class _OpsRuntime(cuda.Runtime):
     device_type = "cpu"
 
     def __init__(self, workspace_byte: int) -> None:
-        self._module = _Module(workspace_byte)
-        self._card = self._module.describe_card(0)
-
-    def module(self) -> Any:
-        return self._module
+        self.module = _Module(workspace_byte)
+        self._card = self.module.describe_card(0)
 
     def card(self, device: torch.device) -> Any:
         return self._card
@@ -100,14 +97,14 @@ def sampling(on_launch: Callable[[Launch], object], card: Card = H100) -> Iterat
     What the others would write is filled with ordinary numbers, since odd ones take slow paths in later kernels.
     """
 
-    def allocate(*arguments: Any, unfilled: Callable[..., Tensor] = memory.allocate) -> Tensor:
+    def allocate(*arguments: Any, unfilled: Callable[..., Tensor] = backend.allocate) -> Tensor:
         tensor = unfilled(*arguments)
         return tensor.fill_(0.5 if tensor.is_floating_point() else 5)
 
     with (
         emulating(card, on_launch, _ORDINARY_BYTE),
-        mock.patch.object(memory, "allocate", allocate),
-        mock.patch.object(first_use, "trouble", return_value=""),
+        mock.patch.object(backend, "allocate", allocate),
+        mock.patch.object(first_use, "failure", return_value=""),
         use_backend("native"),
     ):
         yield

@@ -392,7 +392,8 @@ def pretend_gpu() -> Iterator[torch.device]:
         mock.patch.multiple(Tensor, pin_memory=lambda x: _pinned(x.clone()), is_pinned=_is_pinned),
         mock.patch.object(cuda, "handles", _is_on_device),
         mock.patch.object(cuda.runtime, "device_type", DEVICE.type),
-        mock.patch.multiple(first_use, trouble=lambda *_: "", fits_hpdcb=lambda *_: True),
+        mock.patch.object(cuda, "fits_hpdcb", lambda *_: True),
+        mock.patch.object(first_use, "failure", lambda *_: ""),
         mock.patch.object(checkpoint, "save", save),
     ):
         take_events()

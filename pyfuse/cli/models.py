@@ -43,13 +43,11 @@ def doctor() -> None:
     """Say which backend runs and why, and test it."""
     from importlib.metadata import version
 
-    from pyfuse.inference.self_test import self_test
-    from pyfuse.ops.diagnosis import diagnose
+    from pyfuse.models import load_model
+    from pyfuse.ops.doctor import diagnose
 
     say(f"{'versions':12} pyfuse {version('pyfuse')}, torch {version('torch')}")
-    findings = diagnose()
-    if all(finding.healthy for finding in findings):
-        findings.append(self_test())
+    findings = diagnose(load_model)
     for finding in findings:
         say(f"{finding.subject:12} {'' if finding.healthy else 'PROBLEM: '}{finding.text}")
     if not all(finding.healthy for finding in findings):

@@ -1,10 +1,6 @@
-"""Every loss of both papers, as functions and as modules."""
+"""Every loss of both papers, as functions and as modules. Each is a mean, in float32 or better."""
 
-from pyfuse.losses.bcmfifuse import detail_loss, intensity_loss, reconstruction_loss, ssim_loss, triplet_loss
-from pyfuse.losses.gan import adversarial_loss, content_loss, discriminator_loss, traditional_loss
-from pyfuse.losses.modules import (
-    MSSSIM,
-    SSIM,
+from pyfuse.losses.fusion import (
     AdversarialLoss,
     ContentLoss,
     DetailLoss,
@@ -14,9 +10,18 @@ from pyfuse.losses.modules import (
     SSIMLoss,
     TraditionalLoss,
     TripletLoss,
+    adversarial_loss,
+    content_loss,
+    detail_loss,
+    discriminator_loss,
+    intensity_loss,
+    reconstruction_loss,
+    saliency,
+    ssim_loss,
+    traditional_loss,
+    triplet_loss,
 )
-from pyfuse.losses.similarity import ms_ssim, ssim
-from pyfuse.ops.saliency import saliency
+from pyfuse.losses.similarity import MSSSIM, SSIM, ms_ssim, ssim
 
 __all__ = [
     "MSSSIM",

@@ -8,10 +8,9 @@ from torch import Tensor
 
 from pyfuse.errors import InputError
 from pyfuse.ops.checks import check_map, check_option, check_shape
-from pyfuse.ops.conv3x3 import Norm
-from pyfuse.ops.draw import variants
-from pyfuse.ops.memory import Output, feature_map
-from pyfuse.ops.op import Op
+from pyfuse.ops.conv import Norm
+from pyfuse.ops.dispatch import Op
+from pyfuse.ops.op import Draw, Output, feature_map
 
 
 def batch_norm(x: Tensor, norm: Norm, momentum: float, eps: float, relu: bool) -> Tensor:
@@ -20,7 +19,7 @@ def batch_norm(x: Tensor, norm: Norm, momentum: float, eps: float, relu: bool) -
     count = x.numel() // weight.numel()
     if count == 1:
         raise InputError(f"batch norm needs more than 1 value per channel when training, but got {tuple(x.shape)}")
-    results = OP.run_native(BatchNormIn(x, weight, bias, eps, relu))
+    results = BATCH_NORM.run_native(BatchNormIn(x, weight, bias, eps, relu))
     if results is None:  # torch's own kernel is quicker than the reference
         y = F.batch_norm(x, running_mean, running_variance, weight, bias, True, momentum, eps)
         return y.relu_() if relu else y
@@ -41,14 +40,9 @@ class BatchNormIn(NamedTuple):
 
 class BatchNorm(Op[BatchNormIn]):
     name = "batch_norm"
-    arguments = BatchNormIn
     results = ("y", "mean", "variance")
     saved = constant_results = ("mean", "variance")
     feature_maps = ("x",)
-    examples = variants(
-        lambda draw: BatchNormIn(draw.features() + 5, draw.per_channel(), draw.per_channel(), 1 / 64, relu=False),
-        relu=lambda draw: BatchNormIn(draw.features(), draw.per_channel(), draw.per_channel(), 1 / 64, relu=True),
-    )
 
     def check(self, args: BatchNormIn) -> None:
         check_map("x", args.x)
@@ -57,7 +51,7 @@ class BatchNorm(Op[BatchNormIn]):
         check_option("eps", args.eps, 0)
 
     def reference(self, args: BatchNormIn) -> list[Tensor]:
-        """In float64, as the kernels' totals are. Users reach it only for second derivatives."""
+        """In float64, as the kernels' totals are. It runs only for second derivatives."""
         x, weight, bias = args.x.double(), args.weight.double(), args.bias.double()
         variance, mean = torch.var_mean(x, (0, 2, 3), correction=0)
         scale = weight * torch.rsqrt(variance + args.eps)
@@ -68,5 +62,8 @@ class BatchNorm(Op[BatchNormIn]):
         moment = Output(args.weight.shape, dtype=torch.float32)
         return [feature_map(args.x, args.x.shape[1]), moment, moment]
 
+    def example(self, draw: Draw) -> BatchNormIn:
+        return BatchNormIn(draw.features(), draw.per_channel(), draw.per_channel(), eps=1 / 64, relu=True)
 
-OP = BatchNorm()
+
+BATCH_NORM = BatchNorm()

@@ -7,15 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pyfuse.ops.checks import check_alike, check_map, check_option, check_shape
-from pyfuse.ops.draw import Draw, variants
-from pyfuse.ops.memory import Output
-from pyfuse.ops.op import Op
+from pyfuse.ops.dispatch import Op
+from pyfuse.ops.op import Draw, Output
 
-_LONGEST_SIDE = 4096
+_MAX_SIDE = 4096
 
 
 def block_means(image: Tensor, side: int) -> Tensor:
-    """The blocks at the right and the bottom may be smaller."""
+    """The mean of each block of `side` x `side` pixels. The blocks at the right and the bottom may be smaller."""
     return MEANS(BlockMeansIn(image, side))[0]
 
 
@@ -46,13 +45,11 @@ def _in_blocks(image: Tensor, channels: int, side: int) -> tuple[int, ...]:
 
 class BlockMeans(Op[BlockMeansIn]):
     name = "block_means"
-    arguments = BlockMeansIn
     results = ("means",)
-    examples = variants(lambda draw: BlockMeansIn(draw.image(), side=3))
 
     def check(self, args: BlockMeansIn) -> None:
         check_map("image", args.image)
-        check_option("side", args.side, 1, _LONGEST_SIDE)
+        check_option("side", args.side, 1, _MAX_SIDE)
 
     def reference(self, args: BlockMeansIn) -> list[Tensor]:
         return [F.avg_pool2d(args.image, args.side, ceil_mode=True)]
@@ -60,23 +57,17 @@ class BlockMeans(Op[BlockMeansIn]):
     def outputs(self, args: BlockMeansIn) -> list[Output | None]:
         return [Output(_in_blocks(args.image, args.image.shape[1], args.side))]
 
-
-def _mix_example(draw: Draw, side: int) -> BlockMixIn:
-    ir, vi = draw.image(), draw.image()
-    changes = draw.steps(_in_blocks(ir, 3, side), -8, 8, 1 / 16)
-    changes[:, 2] += 2**-13  # thirds are rounded, so no mix of them may be exactly 0 or 1, where the clamp has a kink
-    return BlockMixIn(ir, vi, changes, side)
+    def example(self, draw: Draw) -> BlockMeansIn:
+        return BlockMeansIn(draw.image(), side=3)
 
 
 class BlockMix(Op[BlockMixIn]):
     name = "block_mix"
-    arguments = BlockMixIn
     results = ("fused",)
-    examples = variants(lambda draw: _mix_example(draw, 4), odd=lambda draw: _mix_example(draw, 3))
 
     def check(self, args: BlockMixIn) -> None:
         check_alike(ir=args.ir, vi=args.vi)
-        check_option("side", args.side, 1, _LONGEST_SIDE)
+        check_option("side", args.side, 1, _MAX_SIDE)
         check_shape("changes", args.changes, _in_blocks(args.ir, 3, args.side))
 
     def reference(self, args: BlockMixIn) -> list[Tensor]:
@@ -87,8 +78,11 @@ class BlockMix(Op[BlockMixIn]):
         ir_gain, vi_gain, offset = maps.split(1, 1)
         return [offset.addcmul(ir_gain, ir).addcmul_(vi_gain, vi).clamp_(0, 1)]
 
-    def outputs(self, args: BlockMixIn) -> list[Output | None]:
-        return [Output(args.ir.shape)]
+    def example(self, draw: Draw) -> BlockMixIn:
+        ir, vi = draw.image(), draw.image()
+        changes = draw.steps(_in_blocks(ir, 3, 4), -8, 8, 1 / 16)
+        changes[:, 2] += 2**-13  # so that no mix is exactly 0 or 1, where the clamp has a kink
+        return BlockMixIn(ir, vi, changes, side=4)
 
 
 MEANS, MIX = BlockMeans(), BlockMix()

@@ -8,7 +8,7 @@ from torch import Tensor
 from pyfuse.errors import InputError
 
 
-def check_map(name: str, tensor: Tensor, smallest_side: int = 1) -> None:
+def check_map(name: str, tensor: Tensor, min_side: int = 1) -> None:
     if not isinstance(tensor, Tensor):
         raise InputError(f"{name} must be a tensor, not {type(tensor).__name__}")
     shape = tensor.shape
@@ -16,15 +16,13 @@ def check_map(name: str, tensor: Tensor, smallest_side: int = 1) -> None:
         raise InputError(f"{name} must be (N, C, H, W) floats, not {tuple(shape)} of {tensor.dtype}")
     if shape[1] == 0:
         raise InputError(f"{name} has no channels")
-    if shape[2] < smallest_side or shape[3] < smallest_side:
-        check_size(name, tensor, smallest_side)
+    if shape[2] < min_side or shape[3] < min_side:
+        check_size(name, tensor, min_side)
 
 
-def check_size(name: str, tensor: Tensor, smallest_side: int) -> None:
-    if tensor.shape[2] < smallest_side or tensor.shape[3] < smallest_side:
-        raise InputError(
-            f"{name} is {tensor.shape[3]}x{tensor.shape[2]} pixels; each side must be at least {smallest_side}"
-        )
+def check_size(name: str, tensor: Tensor, min_side: int) -> None:
+    if tensor.shape[2] < min_side or tensor.shape[3] < min_side:
+        raise InputError(f"{name} is {tensor.shape[3]}x{tensor.shape[2]} pixels; each side must be at least {min_side}")
 
 
 def check_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
@@ -32,11 +30,11 @@ def check_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
         raise InputError(f"{name} must have shape {tuple(shape)}, not {tuple(tensor.shape)}")
 
 
-def check_alike(smallest_side: int = 1, /, **maps: Tensor) -> None:
+def check_alike(min_side: int = 1, /, **maps: Tensor) -> None:
     """All are maps of the first one's shape."""
     first = next(iter(maps.values()))
     for name, tensor in maps.items():
-        check_map(name, tensor, smallest_side)
+        check_map(name, tensor, min_side)
         check_shape(name, tensor, first.shape)
 
 

@@ -1,16 +1,16 @@
-"""Loads the CUDA extension, and launches its kernels on torch's device and stream."""
+"""Loads the CUDA extension, describes the card, and launches kernels on torch's device and stream."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from types import ModuleType
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pyfuse.errors import BackendError
-from pyfuse.ops.extension import extension
-
-DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+from pyfuse.ops.backend import extension
+from pyfuse.torch_private import constant_when_compiled, cuda_stream
 
 
 class Runtime:
@@ -21,7 +21,9 @@ class Runtime:
     def __init__(self) -> None:
         self._cards: dict[torch.device, Any] = {}
 
-    def module(self) -> ModuleType:
+    @cached_property
+    def module(self) -> Any:
+        extension()  # which refuses a stale build
         try:
             import _pyfuse_cuda
         except ImportError as error:
@@ -29,24 +31,24 @@ class Runtime:
         return _pyfuse_cuda
 
     def card(self, device: torch.device) -> Any:
-        if device not in self._cards:
-            extension()  # which refuses a stale build
-            describe = self.module().describe_card
+        card = self._cards.get(device)
+        if card is None:
+            describe = self.module.describe_card
             try:
                 with self.selecting(device):
-                    self._cards[device] = describe(device.index)
+                    card = self._cards[device] = describe(device.index)
             except RuntimeError as error:
                 raise BackendError(
                     f"the CUDA kernels cannot run on {device} ({error}); update the driver, or reinstall on this "
                     "machine with an nvcc that the driver supports"
                 ) from error
-        return self._cards[device]
+        return card
 
     def selecting(self, device: torch.device) -> AbstractContextManager[Any]:
         return torch.cuda.device(device.index)
 
     def stream(self, device: torch.device) -> int:
-        return torch.cuda.current_stream(device).cuda_stream
+        return cuda_stream(device.index)
 
     def is_capturing(self) -> bool:
         return torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()
@@ -56,6 +58,7 @@ runtime = Runtime()
 
 
 def handles(tensor: Tensor) -> bool:
+    """Whether the tensor is one for the CUDA kernels."""
     return tensor.is_cuda if runtime.device_type == "cuda" else tensor.is_cpu
 
 
@@ -65,7 +68,26 @@ def allows_tf32() -> bool:
     return cudnn.conv.fp32_precision == "tf32"
 
 
-def launch(kernel: str, tensors: list[list[Tensor]], options: list[float]) -> None:
+@constant_when_compiled
+def fits_hpdcb(device: torch.device, dtype: torch.dtype, channels: int) -> bool:
+    """Whether the card's shared memory holds the fused HPDCB."""
+    try:
+        return bool(runtime.card(device).fits_hpdcb(dtype, channels))
+    except BackendError:
+        return True  # the first-use check comes next, and gives the cause
+
+
+@constant_when_compiled
+def has_tensor_cores(device: torch.device) -> bool:
+    """Whether the card has those of sm_80 and later, which are the ones that the kernels use."""
+    try:
+        return bool(runtime.card(device).tensor_cores)
+    except BackendError:
+        return True  # the first-use check comes next, and gives the cause
+
+
+def launch(kernel: str, tensors: list[list[Tensor]], options: Sequence[float]) -> None:
+    """Queues a CUDA kernel on lists of tensors and on options, each in the order of csrc/arguments.h."""
     device = tensors[0][0].device
     workspace: list[Tensor] = []  # freed on return, which torch's allocator orders after the launch
 
@@ -75,4 +97,4 @@ def launch(kernel: str, tensors: list[list[Tensor]], options: list[float]) -> No
 
     with runtime.selecting(device):
         setting = (device.index or 0, runtime.stream(device), runtime.card(device), allows_tf32(), allocate)
-        getattr(runtime.module(), kernel)(*tensors, options, setting)
+        getattr(runtime.module, kernel)(*tensors, options, setting)

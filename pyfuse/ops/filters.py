@@ -82,7 +82,7 @@ def separable(x: Tensor, taps: Sequence[float]) -> Tensor:
 
 
 def root(square: Tensor) -> Tensor:
-    """A square root whose slope at 0 is 0."""
+    """A square root whose gradient at 0 is 0."""
     if not square.requires_grad:
         return square.sqrt()
     zero = square == 0

@@ -1,6 +1,7 @@
 """Tries each CUDA op on a tiny case before a process first relies on it, since users have cards that we never see."""
 
 import warnings
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -9,108 +10,94 @@ from torch import Tensor
 
 from pyfuse.errors import BackendError
 from pyfuse.ops import cuda
-from pyfuse.ops.dispatch import OPS
-from pyfuse.ops.draw import Example, upstream
-from pyfuse.ops.extension import constant_when_compiled
+from pyfuse.ops.op import Draw, In, OpDefinition
+
+RunKernels = Callable[[Any], list[Tensor]]
+"""Gives an op's results and then its gradients for `upstream`, from its kernels and without autograd."""
+
+SIZE = (13, 19)
 
 # The error allowed in each element, as a share of its own size plus its tensor's typical size. The examples' inputs
 # are exact in every type and no rounding flips a ReLU, so a few roundings are enough. TF32 has float16's bits.
 _TOLERANCES = {torch.bfloat16: 2**-6, torch.float16: 2**-8}
 _FULL_PRECISION_TOLERANCE = 2**-12
-_SHAPE = (13, 19)
 
 _verdicts: dict[tuple[str, torch.device, torch.dtype, int, bool], str] = {}
 _announced: set[str] = set()
 
 
-@constant_when_compiled
-def trouble(op: str, device: torch.device, dtype: torch.dtype, channels: int, announce: bool = False) -> str:
+def failure(op: OpDefinition[Any], run: RunKernels, device: torch.device, dtype: torch.dtype, channels: int) -> str:
     """Why the op's kernels for this type and width cannot be trusted here, or "" if they can."""
-    key = (op, device, dtype, channels, cuda.allows_tf32())
-    try:
-        cuda.runtime.card(device)
-    except BackendError as error:
-        found = str(error)
-    else:
-        if key not in _verdicts:
-            if cuda.runtime.is_capturing():
-                return ""  # the comparison waits for the GPU, which a capture forbids
-            # A new thread is outside the caller's autocast, inference mode and checkpointing hooks.
-            with ThreadPoolExecutor(1) as thread:
-                _verdicts[key] = thread.submit(_compare, *key).result()
-        found = _verdicts[key]
-    if found and announce and found not in _announced:
-        _announced.add(found)
-        warnings.warn(f"pyfuse runs plain PyTorch, because {found}", stacklevel=2)
-    return found
-
-
-@constant_when_compiled
-def fits_hpdcb(device: torch.device, dtype: torch.dtype, channels: int) -> bool:
-    try:
-        return bool(cuda.runtime.card(device).fits_hpdcb(dtype, channels))
-    except BackendError:
-        return True  # `trouble` is asked next, and gives the cause
-
-
-@constant_when_compiled
-def has_tensor_cores(device: torch.device) -> bool:
-    """Those of sm_80 and later, which are the ones that the kernels use."""
-    try:
-        return bool(cuda.runtime.card(device).tensor_cores)
-    except BackendError:
-        return True  # `trouble` is asked next, and gives the cause
-
-
-def _compare(name: str, device: torch.device, dtype: torch.dtype, channels: int, tf32: bool) -> str:
-    op, subject = OPS[name], f"the CUDA {name} kernel for {channels} channels of {dtype} on {device}"
-    precision = torch.float16 if dtype == torch.float32 and tf32 and op.multiplies else dtype
-    tolerance = _TOLERANCES.get(precision, _FULL_PRECISION_TOLERANCE)
-    for draw in op.examples.values():
-        example = Example(op, draw)
-        inputs = example.inputs((2, channels, *_SHAPE), device, dtype)
-        args = example.arguments(inputs)
-        if op.cuda_limit(args):
-            continue
+    key = (op.name, device, dtype, channels, op.uses_tensor_cores and cuda.allows_tf32())
+    verdict = _verdicts.get(key)
+    if verdict is None:
         try:
-            got = _from_kernels(example, args)
-        except torch.OutOfMemoryError:
-            raise  # which says nothing about the kernel
-        except RuntimeError as error:
-            return f"{subject} failed ({error}); please report this with the output of `pyfuse doctor`"
-        if not all(_agree(a, b, tolerance) for a, b in zip(got, _from_reference(example, inputs), strict=True)):
-            return f"{subject} disagrees with its reference; please report this with the output of `pyfuse doctor`"
+            cuda.runtime.card(device)
+        except BackendError as error:
+            return str(error)
+        if cuda.runtime.is_capturing():
+            return ""  # the comparison waits for the GPU, which a capture forbids
+        # A new thread is outside the caller's autocast, inference mode and checkpointing hooks.
+        with ThreadPoolExecutor(1) as thread:
+            verdict = _verdicts[key] = thread.submit(_compare, op, run, *key[1:]).result()
+    return verdict
+
+
+def announce(reason: str) -> None:
+    """Warns, once for each reason, that the reference runs in a kernel's place."""
+    if reason not in _announced:
+        _announced.add(reason)
+        warnings.warn(f"pyfuse runs plain PyTorch, because {reason}", stacklevel=2)
+
+
+def placed(op: OpDefinition[In], args: In, device: torch.device | str, dtype: torch.dtype) -> In:
+    """An example on a device. Weights stay float32, as under autocast, and all that can have a gradient need one."""
+
+    def place(name: str, x: Tensor) -> Tensor:
+        converts = args[0].is_floating_point() and not name.endswith(("weight", "bias"))
+        needs_grad = op.differentiable is None or name in op.differentiable
+        return x.to(device, dtype if converts else x.dtype).requires_grad_(needs_grad)
+
+    named = zip(op.arguments.__annotations__, args, strict=True)
+    return op.arguments(*(place(name, x) if isinstance(x, Tensor) else x for name, x in named))
+
+
+def upstream(results: Sequence[Tensor]) -> list[Tensor]:
+    """Gradients to send back through these results."""
+    draw = Draw((1, 1, 1, 1))
+    return [draw.steps(y.shape, 1, 8, 1 / 4).to(y) for y in results]
+
+
+def _compare(
+    op: OpDefinition[Any], run: RunKernels, device: torch.device, dtype: torch.dtype, channels: int, tf32: bool
+) -> str:
+    args = placed(op, op.example(Draw((2, channels, *SIZE), op.margin)), device, dtype)
+    if op.cuda_limit(args):
+        return ""  # such a call never reaches this kernel
+    subject = f"the CUDA {op.name} kernel for {channels} channels of {dtype} on {device}"
+    request = "please report this with the output of `pyfuse doctor`"
+    try:
+        got = [x.to("cpu", torch.float64) for x in run(args)]
+    except torch.OutOfMemoryError:
+        raise  # which says nothing about the kernel
+    except RuntimeError as error:
+        return f"{subject} failed ({error}); {request}"
+    tolerance = _TOLERANCES.get(torch.float16 if tf32 and dtype == torch.float32 else dtype, _FULL_PRECISION_TOLERANCE)
+    for found, want in zip(got, _from_reference(op, args), strict=True):
+        if not ((found - want).abs() <= tolerance * (want.abs() + want.square().mean().sqrt())).all():
+            return f"{subject} disagrees with its reference; {request}"
     return ""
 
 
-@torch.no_grad()
-def _from_kernels(example: Example, args: Any) -> list[Tensor]:
-    """The results and then the gradients.
+def _from_reference(op: OpDefinition[In], args: In) -> list[Tensor]:
+    """The results and gradients in float64 on the CPU, where autograd runs in the calling thread."""
 
-    They are found without autograd, whose one thread for the device may be the very one that waits for this check.
-    """
-    op, kernels = example.op, example.op.kernels
-    needs_grad = [x is not None and x.requires_grad for x in args[: kernels.tensor_count]]
-    outputs = kernels.forward(args, op.extras_for(needs_grad))
-    found = [y for y in outputs[: len(kernels.result_names)] if y is not None]
-    if any(needs_grad):
-        grads = [*upstream(found), *[None] * (len(kernels.result_names) - len(found))]
-        found += [x for x in op.gradients(args, kernels.to_save(args, outputs), grads, needs_grad) if x is not None]
-    return [x.to("cpu", torch.float64) for x in found]
+    def exact(x: Tensor) -> Tensor:
+        return x.detach().to("cpu", torch.float64 if x.is_floating_point() else x.dtype).requires_grad_(x.requires_grad)
 
-
-def _from_reference(example: Example, inputs: list[Tensor]) -> list[Tensor]:
-    """The same in float64 on the CPU, where autograd runs in the calling thread."""
-    exact = [
-        x.detach().to("cpu", torch.float64 if x.is_floating_point() else x.dtype).requires_grad_(x.requires_grad)
-        for x in inputs
-    ]
-    found = example.op.reference(example.arguments(exact))
-    if wanted := [x for x in exact if x.requires_grad]:
+    args = op.arguments(*(exact(x) if isinstance(x, Tensor) else x for x in args))
+    found = op.reference(args)
+    if wanted := [x for x in args if isinstance(x, Tensor) and x.requires_grad]:
         pairs = [(y, grad) for y, grad in zip(found, upstream(found), strict=True) if y.requires_grad]
         found += torch.autograd.grad([y for y, _ in pairs], wanted, [grad for _, grad in pairs])
     return [x.detach().double() for x in found]
-
-
-def _agree(got: Tensor, want: Tensor, tolerance: float) -> bool:
-    return bool(((got - want).abs() <= tolerance * (want.abs() + want.square().mean().sqrt())).all())

@@ -4,16 +4,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pyfuse.ops.draw import variants
 from pyfuse.ops.filters import neighbours, quotient
-from pyfuse.ops.triple_sums import Triples, TripleSums
+from pyfuse.ops.window_sums import Triples, TripleSums
 
 _WINDOWS_AT_ONCE = 4096
 
 
 def mean_information(features: Tensor) -> Tensor:
     """The mean over windows and both sources, (N,), for three feature images, (N, 3, H, W)."""
-    return OP(Triples(features))[0][:, 0] / ((features.shape[2] - 2) * (features.shape[3] - 2))
+    return FMI(Triples(features))[0][:, 0] / ((features.shape[2] - 2) * (features.shape[3] - 2))
 
 
 def _entropy(mass: Tensor) -> Tensor:
@@ -40,13 +39,8 @@ def _information(source: Tensor, fused: Tensor) -> Tensor:
 
 class FmiSum(TripleSums[Triples]):
     name = "fmi_sum"
-    arguments = Triples
     sums = 1
     margin = 2
-    examples = variants(lambda draw: Triples(draw.triple()))
-
-    def window(self, args: Triples) -> int:
-        return 3
 
     def terms(self, images: Tensor, args: Triples) -> list[Tensor]:
         rows, bands = max(1, _WINDOWS_AT_ONCE // images.shape[3]), []
@@ -57,4 +51,4 @@ class FmiSum(TripleSums[Triples]):
         return [torch.cat(bands, 1)]
 
 
-OP = FmiSum()
+FMI = FmiSum()

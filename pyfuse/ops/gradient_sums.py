@@ -9,9 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pyfuse.ops.checks import check_option, check_positive
-from pyfuse.ops.draw import variants
 from pyfuse.ops.filters import neighbours, quotient, root, sobel
-from pyfuse.ops.triple_sums import TripleSums
+from pyfuse.ops.window_sums import TripleSums
 
 PLAIN, QABF, NABF = 1, 2, 4
 
@@ -31,12 +30,12 @@ class Gradients(NamedTuple):
 
 
 def gradient_sums(images: Tensor, divisor: float, tie: float, parts: int) -> Gradients:
-    """Levels are divided by `divisor` first. `parts` is a sum of PLAIN, QABF and NABF.
+    """The images are divided by `divisor` first. `parts` is a sum of PLAIN, QABF and NABF.
 
     A `tie` of 0 gives the corrected Qabf and Nabf. Otherwise equal strengths score `tie` times that strength,
     orientations do not wrap, and Nabf has no weights, as in the tool boxes.
     """
-    return Gradients(*OP(GradientSumsIn(images, divisor, tie, parts))[0].unbind(1))
+    return Gradients(*GRADIENT_SUMS(GradientSumsIn(images, divisor, tie, parts))[0].unbind(1))
 
 
 class GradientSumsIn(NamedTuple):
@@ -104,13 +103,12 @@ def _nabf(images: Tensor, weighted: bool) -> list[Tensor]:
 
 class GradientSums(TripleSums[GradientSumsIn]):
     name = "gradient_sums"
-    arguments = GradientSumsIn
     sums = len(Gradients._fields)
     margin = 1
-    examples = variants(
-        lambda draw: GradientSumsIn(draw.triple(), divisor=1.0, tie=0.0, parts=PLAIN + QABF + NABF),
-        matlab=lambda draw: GradientSumsIn(draw.triple(), divisor=255.0, tie=1.0, parts=PLAIN + QABF + NABF),
-    )
+    example_options = (1.0, 0.0, PLAIN + QABF + NABF)
+
+    def window(self, args: GradientSumsIn) -> int:
+        return 1  # since it pads
 
     def check(self, args: GradientSumsIn) -> None:
         super().check(args)
@@ -130,4 +128,4 @@ class GradientSums(TripleSums[GradientSumsIn]):
         ]
 
 
-OP = GradientSums()
+GRADIENT_SUMS = GradientSums()

@@ -1,49 +1,97 @@
-"""What an op is, and how a call chooses between its kernels and its reference."""
+"""What an op declares: its arguments, checks, reference, outputs and example."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
-
-from pyfuse.errors import BackendError
-from pyfuse.ops import cuda, first_use
-from pyfuse.ops.backend import current_backend
-from pyfuse.ops.dispatch import Kernels
-from pyfuse.ops.draw import Draw
-from pyfuse.ops.memory import Output
 
 In = TypeVar("In", bound=tuple[Any, ...])
+MaybeTensors = Sequence[Tensor | None]
 
-_HALF_PRECISION = (torch.float16, torch.bfloat16)
-_MOST_CUDA_PIXELS = 2**30
+FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
-class Op(Generic[In]):
+class Output(NamedTuple):
+    """A tensor that a kernel writes. Its type is by default that of the op's first argument."""
+
+    shape: tuple[int, ...]
+    channels_last: bool = False
+    dtype: torch.dtype | None = None
+
+    def strides(self) -> list[int]:
+        if self.channels_last:
+            _, channels, height, width = self.shape
+            return [height * width * channels, 1, width * channels, channels]
+        strides = [1]
+        for size in self.shape[:0:-1]:
+            strides.insert(0, strides[0] * size)
+        return strides
+
+
+def feature_map(like: Tensor, channels: int, dtype: torch.dtype | None = None) -> Output:
+    """A channels-last map with the batch, height and width of `like`."""
+    batch, _, height, width = like.shape
+    return Output((batch, channels, height, width), True, dtype)
+
+
+class Draw:
+    """Draws an example's tensors, for images of one shape.
+
+    They are seeded and lie on coarse grids, so bfloat16 holds most exactly and rounding cannot cross a kink.
+    """
+
+    def __init__(self, shape: Sequence[int], margin: int = 0) -> None:
+        self.batch, self.channels, height, width = shape
+        self.height, self.width = height + margin, width + margin
+        self.shape = self.batch, self.channels, self.height, self.width
+        self._generator = torch.Generator().manual_seed(0)
+
+    def steps(self, shape: Sequence[int], low: int, high: int, step: float) -> Tensor:
+        """Whole multiples of `step`, from `low` to `high` times it."""
+        return torch.randint(low, high + 1, tuple(shape), generator=self._generator, device="cpu").float() * step
+
+    def features(self, channels: int | None = None, batch: int | None = None) -> Tensor:
+        """A feature map of few distinct values, so that maxima tie."""
+        return self.steps((batch or self.batch, channels or self.channels, self.height, self.width), -6, 6, 1 / 4)
+
+    def conv(self, outputs: int, inputs: int, rows: int, columns: int, offset: float = 1 / 64) -> tuple[Tensor, Tensor]:
+        """A weight and a bias. Where products are multiples of twice the bias's offset, no ReLU's input is near 0."""
+        return self.steps((outputs, inputs, rows, columns), -2, 2, 1 / 8), self.steps((outputs,), -2, 2, 1 / 8) + offset
+
+    def per_channel(self) -> Tensor:
+        return self.steps((self.channels,), 1, 12, 1 / 7)
+
+    def image(self) -> Tensor:
+        return self.steps(self.shape, 0, 255, 1 / 256)
+
+    def triple(self) -> Tensor:
+        """Infrared, visible and a fusion of them on 0-255, as three channels."""
+        ir, vi, noise = self.steps((3, self.batch, 1, self.height, self.width), 0, 255, 1)
+        return torch.cat([ir, vi, ((ir + 2 * vi + noise) / 4).floor()], 1)
+
+
+class OpDefinition(Generic[In]):
     """A function of named, typed arguments, with a plain-PyTorch reference, a CPU kernel and a CUDA kernel.
 
-    A subclass declares one. Its single instance registers the op as `torch.ops.pyfuse.NAME`, and is called with
-    an `arguments` tuple to give the list of results.
+    `In` is a NamedTuple of tensors and then options, named as in csrc/arguments.h. The first is never None.
+    Ops subclass `dispatch.Op`, which makes a definition callable.
     """
 
     name: str
     arguments: type[In]
-    """A NamedTuple of tensors and then options, named as in csrc/arguments.h. The first is never None."""
     results: tuple[str, ...] = ("y",)
     optional_results: tuple[str, ...] = ()
     """Further results, which only some arguments give."""
     extras: tuple[str, ...] = ()
     """Outputs after the results, which are written only for a backward pass."""
-    examples: Mapping[str, Callable[[Draw], In]]
-    """Arguments for the tests and the first-use check, from `variants`."""
     margin = 0
-    """What the examples add to each side of an image, for an op with a least size."""
+    """The pixels that its window adds to the smallest image's height and width."""
 
     differentiable: tuple[str, ...] | None = None
     """The arguments that the kernels give gradients for, if not all."""
-    has_backward_kernel = True
-    """If it has none, a differentiable op overrides `gradients`."""
+    grads_in_forward = False
+    """Whether the extras are the first arguments' gradients, so that it needs no backward kernel. See `PlaneLoss`."""
     saved: tuple[str, ...] = ()
     """The outputs that the backward pass may read."""
     constant_results: tuple[str, ...] = ()
@@ -55,13 +103,13 @@ class Op(Generic[In]):
 
     feature_maps: tuple[str, ...] = ()
     """The arguments whose gradients are channels-last. The CPU kernels' vectors then hold a pixel's channels."""
-    multiplies = False
+    uses_tensor_cores = False
     """Whether it is a product over channels, which a GPU runs on tensor cores and in the autocast type."""
     cpu_dtypes: tuple[torch.dtype, ...] = (torch.float32,)
-    cuda_dtypes: tuple[torch.dtype, ...] = cuda.DTYPES
+    cuda_dtypes: tuple[torch.dtype, ...] = FLOAT_DTYPES
     full_precision = False
     """Whether half-precision arguments become float32 on every backend."""
-    most_cuda_channels: int | None = None
+    max_cuda_channels: int | None = None
 
     composed: Callable[[In], list[Tensor]] | None = None
     """The same results from other ops, for the gradients and sizes that its own kernels lack."""
@@ -75,7 +123,14 @@ class Op(Generic[In]):
         raise NotImplementedError
 
     def outputs(self, args: In) -> list[Output | None]:
-        """The results, the optional results (None where there is none) and the extras."""
+        """The results, the optional results (None where there is none) and the extras.
+
+        By default it is one map of the first argument's shape.
+        """
+        return [Output(args[0].shape, channels_last=bool(self.feature_maps))]
+
+    def example(self, draw: Draw) -> In:
+        """The arguments on which a GPU's kernels are compared with the reference, before their first use."""
         raise NotImplementedError
 
     def flops(self, args: In) -> int:
@@ -83,122 +138,14 @@ class Op(Generic[In]):
         return 0
 
     def channels(self, args: In) -> int:
-        """The most that go in or come out."""
+        """The larger of the numbers of channels that go in and come out."""
         return int(args[0].shape[1])
 
     def cuda_limit(self, args: In) -> str:
         """The size that is too large for the CUDA kernels, or ""."""
-        if self.most_cuda_channels and self.channels(args) > self.most_cuda_channels:
-            return f"{self.channels(args)} channels on a GPU"
-        return ""
+        too_wide = self.max_cuda_channels and self.channels(args) > self.max_cuda_channels
+        return f"{self.channels(args)} channels on a GPU" if too_wide else ""
 
     def saves(self, args: In) -> tuple[str, ...]:
         """Those of `saved` that the backward pass reads for these arguments."""
         return self.saved
-
-    def extras_for(self, needs_grad: Sequence[bool]) -> list[bool]:
-        """Which extras the gradients of these tensor arguments need."""
-        return [True] * len(self.extras)
-
-    def gradients(
-        self, args: In, saved: Sequence[Tensor | None], grads: Sequence[Tensor | None], needs_grad: Sequence[bool]
-    ) -> Sequence[Tensor | None]:
-        """Those of the tensor arguments, from those of the results."""
-        return self.kernels.backward(args, saved, grads, needs_grad)
-
-    def __init__(self) -> None:
-        self.kernels = Kernels(self)
-
-    def __call__(self, args: In) -> list[Tensor]:
-        if self.full_precision:
-            args = self._widened(args)
-        return self.run_native(args) or self.reference(args)
-
-    def run_native(self, args: In) -> list[Tensor] | None:
-        """Checks the arguments, and gives the native results, or None where the backend chooses plain PyTorch."""
-        backend = current_backend()
-        if backend == "reference" or not isinstance(args[0], Tensor):
-            self.check(args)
-            return None
-        on_cuda = cuda.handles(args[0])
-        if torch.is_autocast_enabled(cuda.runtime.device_type if on_cuda else "cpu"):
-            args = self._autocast(args, on_cuda)
-        obstacle = _transformation() or self.obstacle(args, on_cuda)
-        limit = "" if obstacle else self.kernels.missing_gradient(args)
-        if not (obstacle or limit or on_cuda or torch.compiler.is_compiling()):
-            return self.kernels.apply(args)  # which checks the arguments itself
-        self.check(args)
-        if obstacle:
-            return self._decline(self.uncovered(obstacle))
-        if on_cuda:
-            limit = limit or self.cuda_limit(args)
-        slow = on_cuda and backend == "auto" and self._slower_than_cudnn(args)
-        if limit or slow:
-            # An op for inference only joins others, each of which may still be the best of its kind.
-            if self.composed and (backend == "native" or self.differentiable == ()):
-                return self.composed(args)
-            return self._decline(self.uncovered(limit))
-        if on_cuda:
-            # Products have one kernel for up to 16 channels and one for more. Other ops have one for all.
-            channels = 32 if self.multiplies and self.channels(args) > 16 else 16
-            if trouble := first_use.trouble(self.name, args[0].device, args[0].dtype, channels, backend == "auto"):
-                return self._decline(trouble)
-        return self.kernels.trace(args) if torch.compiler.is_compiling() else self.kernels.apply(args)
-
-    def obstacle(self, args: In, on_cuda: bool) -> str:
-        """The kind of tensor among the arguments that no kernel reads, or ""."""
-        first = args[0]
-        if not on_cuda and not first.is_cpu:
-            return f"{first.device.type} tensors"
-        device, dtypes = first.device, self.cuda_dtypes if on_cuda else self.cpu_dtypes
-        for tensor in args[: self.kernels.tensor_count]:
-            if tensor is None:
-                continue
-            if not isinstance(tensor, Tensor) or not (tensor.device == device if on_cuda else tensor.is_cpu):
-                return "tensors on different devices"
-            if tensor.dtype not in dtypes:
-                return f"{tensor.dtype}"
-        if first.numel() == 0:
-            return "empty tensors"
-        if on_cuda and first.dim() == 4 and first.shape[2] * first.shape[3] > _MOST_CUDA_PIXELS:
-            return "images past a gigapixel on a GPU"
-        return ""
-
-    def uncovered(self, what: str) -> str:
-        return f"the native {self.name} kernel does not cover {what}; use the 'auto' backend"
-
-    @staticmethod
-    def _decline(reason: str) -> list[Tensor] | None:
-        if current_backend() == "native":
-            raise BackendError(reason)
-        return None
-
-    def _slower_than_cudnn(self, args: In) -> bool:
-        """The products are tuned for up to 32 channels on the tensor cores of sm_80 and later."""
-        return self.multiplies and (self.channels(args) > 32 or not first_use.has_tensor_cores(args[0].device))
-
-    def _autocast(self, args: In, on_cuda: bool) -> In:
-        """Products take the autocast type, as torch's own do. Kernels without half precision compute in float32."""
-        if not on_cuda or torch.float16 not in self.cuda_dtypes:
-            return self._widened(args)
-        if not self.multiplies:
-            return args
-        dtype = torch.get_autocast_dtype(cuda.runtime.device_type)
-        values = [
-            x.to(dtype) if name in self.feature_maps and isinstance(x, Tensor) and x.dtype in cuda.DTYPES else x
-            for name, x in zip(self.kernels.names, args, strict=True)
-        ]
-        return self.kernels.bind(values)
-
-    def _widened(self, args: In) -> In:
-        values = [x.float() if isinstance(x, Tensor) and x.dtype in _HALF_PRECISION else x for x in args]
-        return self.kernels.bind(values)
-
-
-def _transformation() -> str:
-    """What is being done to the program that needs to see inside the op, or ""."""
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
-        return "export"
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        return "torch.func transforms or forward-mode derivatives"
-    return ""

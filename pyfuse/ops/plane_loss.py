@@ -1,13 +1,14 @@
-"""What the ops of the losses have in common."""
+"""What the ops of the image losses share, and those over 3x3 derivative filters. The gradient of |v| at 0 is 0."""
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from pyfuse.ops.checks import check_alike
-from pyfuse.ops.memory import Output
-from pyfuse.ops.op import In, Op
+from pyfuse.ops.checks import check_alike, check_option
+from pyfuse.ops.dispatch import Op
+from pyfuse.ops.filters import edge_strength, laplacian, sobel
+from pyfuse.ops.op import Draw, In, Output
 
 
 class PlaneLoss(Op[In]):
@@ -18,12 +19,11 @@ class PlaneLoss(Op[In]):
     """
 
     results = ("mean",)
-    extras: tuple[str, ...] = ("gradient",)
+    extras: tuple[str, ...] = ("grad",)
     saved = extras
     differentiable: tuple[str, ...] = ("fused",)
-    has_backward_kernel = False
+    grads_in_forward = full_precision = True
     cuda_dtypes = (torch.float32,)
-    full_precision = True
 
     def definition(self, args: In) -> Tensor:
         """The map that is averaged."""
@@ -40,12 +40,71 @@ class PlaneLoss(Op[In]):
         shape = args[0].shape
         return [Output(shape[:2]), *[Output(shape)] * len(self.extras)]
 
-    def extras_for(self, needs_grad: Sequence[bool]) -> list[bool]:
-        return list(needs_grad[: len(self.extras)])
 
-    def gradients(
-        self, args: In, saved: Sequence[Tensor | None], grads: Sequence[Tensor | None], needs_grad: Sequence[bool]
-    ) -> Sequence[Tensor | None]:
-        assert grads[0] is not None
-        scale = grads[0][:, :, None, None]
-        return [None if x is None else x * scale for x in saved] + [None] * (len(needs_grad) - len(saved))
+class DetailIn(NamedTuple):
+    fused: Tensor
+    ir: Tensor
+    vi: Tensor
+
+
+class ReconstructionIn(NamedTuple):
+    rebuilt: Tensor
+    source: Tensor
+
+
+class ContentIn(NamedTuple):
+    fused: Tensor
+    ir: Tensor
+    vi: Tensor
+    xi: float
+
+
+class Detail(PlaneLoss[DetailIn]):
+    name = "detail"
+
+    def definition(self, args: DetailIn) -> Tensor:
+        fused, ir, vi = (edge_strength(image) for image in args)
+        return (fused - torch.maximum(ir, vi)).abs()
+
+    def example(self, draw: Draw) -> DetailIn:
+        return DetailIn(draw.image(), draw.image(), draw.image())
+
+
+class SignedDetail(Detail):
+    name = "signed_detail"
+
+    def definition(self, args: DetailIn) -> Tensor:
+        across, down = (
+            (fused - torch.where((vi.abs() > ir.abs()) | vi.isnan(), vi, ir)).abs()
+            for fused, ir, vi in zip(*(sobel(image) for image in args), strict=True)
+        )
+        return across + down
+
+
+class Reconstruction(PlaneLoss[ReconstructionIn]):
+    name = "reconstruction"
+    differentiable = ("rebuilt",)
+
+    def definition(self, args: ReconstructionIn) -> Tensor:
+        rebuilt, source = args
+        return (edge_strength(rebuilt) - edge_strength(source)).abs() + (rebuilt - source).square()
+
+    def example(self, draw: Draw) -> ReconstructionIn:
+        return ReconstructionIn(draw.image(), draw.image())
+
+
+class Content(PlaneLoss[ContentIn]):
+    name = "content"
+
+    def check(self, args: ContentIn) -> None:
+        super().check(args)
+        check_option("xi", args.xi, 0)
+
+    def definition(self, args: ContentIn) -> Tensor:
+        return (args.fused - args.ir).square() + args.xi * laplacian(args.fused - args.vi).square()
+
+    def example(self, draw: Draw) -> ContentIn:
+        return ContentIn(draw.image(), draw.image(), draw.image(), xi=5.0)
+
+
+DETAIL, SIGNED_DETAIL, RECONSTRUCTION, CONTENT = Detail(), SignedDetail(), Reconstruction(), Content()

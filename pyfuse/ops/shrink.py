@@ -9,11 +9,10 @@ from torch import Tensor
 
 from pyfuse.errors import InputError
 from pyfuse.ops.checks import check_size
-from pyfuse.ops.draw import variants
+from pyfuse.ops.dispatch import Op
 from pyfuse.ops.filters import along
-from pyfuse.ops.memory import Output
-from pyfuse.ops.op import Op
-from pyfuse.ops.triple_sums import LEVEL_DTYPES
+from pyfuse.ops.op import Draw, Output
+from pyfuse.ops.window_sums import SAMPLE_DTYPES
 
 _uploaded: dict[tuple[object, torch.device], Tensor] = {}
 
@@ -22,9 +21,9 @@ def shrink(images: Tensor, filters: Sequence[Sequence[float]], cover: bool = Fal
     """Valid correlation at stride 2 along both axes, in float64, with each pair of these equally long filters.
 
     The results are tiled: the filter across picks the row of tiles, and the filter down picks the column.
-    With `cover`, a last row or column that no output would reach is repeated, to give one more.
+    With `cover`, a last row or column that no output would read is repeated, to give one more.
     """
-    return OP(ShrinkIn(images, _on_device(tuple(map(tuple, filters)), images.device), cover))[0]
+    return SHRINK(ShrinkIn(images, _on_device(tuple(map(tuple, filters)), images.device), cover))[0]
 
 
 def _on_device(filters: tuple[tuple[float, ...], ...], device: torch.device) -> Tensor:
@@ -45,12 +44,10 @@ class ShrinkIn(NamedTuple):
 
 class Shrink(Op[ShrinkIn]):
     name = "shrink"
-    arguments = ShrinkIn
     results = ("images",)
     differentiable = ()
-    cpu_dtypes = cuda_dtypes = LEVEL_DTYPES
+    cpu_dtypes = cuda_dtypes = SAMPLE_DTYPES
     margin = 2
-    examples = variants(lambda draw: ShrinkIn(draw.triple(), draw.steps((2, 4), 1, 4, 1), cover=True))
 
     def check(self, args: ShrinkIn) -> None:
         images, filters, cover = args
@@ -71,5 +68,8 @@ class Shrink(Op[ShrinkIn]):
         sides = [count * ((side + int(args.cover) - taps) // 2 + 1) for side in images.shape[2:]]
         return [Output((*images.shape[:2], *sides), dtype=torch.float64)]
 
+    def example(self, draw: Draw) -> ShrinkIn:
+        return ShrinkIn(draw.triple(), draw.steps((2, 4), 1, 4, 1), cover=True)
 
-OP = Shrink()
+
+SHRINK = Shrink()

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from pyfuse.ops.checks import check_option, check_positive
-from pyfuse.ops.draw import Draw, variants
 from pyfuse.ops.filters import gaussian_means
+from pyfuse.ops.op import Draw
 from pyfuse.ops.plane_loss import PlaneLoss
 
 WINDOW = 11
@@ -18,11 +18,6 @@ VARIANCE_TIE = 1e-6
 def plane_ssim(x: Tensor, y: Tensor, data_range: float = 1.0, luminance: bool = True) -> Tensor:
     """Mean SSIM of each plane, (N, C). Without `luminance`, only its contrast and structure factor."""
     return SSIM(SsimIn(x, y, float(data_range), luminance))[0]
-
-
-def plane_selected_ssim(fused: Tensor, ir: Tensor, vi: Tensor) -> Tensor:
-    """Mean SSIM of each plane with whichever source has the larger variance, window by window."""
-    return SELECTED_SSIM(SelectedSsimIn(fused, ir, vi, VARIANCE_TIE))[0]
 
 
 class SsimIn(NamedTuple):
@@ -63,14 +58,9 @@ def _similarity(
 
 class Ssim(PlaneLoss[SsimIn]):
     name = "ssim"
-    arguments = SsimIn
     differentiable = ("x", "y")
-    extras = saved = ("x_gradient", "y_gradient")
+    extras = saved = ("x_grad", "y_grad")
     margin = WINDOW - 1
-    examples = variants(
-        lambda draw: SsimIn(draw.image(), draw.image(), data_range=1.0, luminance=True),
-        structure=lambda draw: SsimIn(draw.image(), draw.image(), data_range=2.0, luminance=False),
-    )
 
     def check(self, args: SsimIn) -> None:
         super().check(args)
@@ -82,19 +72,15 @@ class Ssim(PlaneLoss[SsimIn]):
     def flops(self, args: SsimIn) -> int:
         return 5 * _flops_of_means(args.x)
 
-
-def _selected_example(draw: Draw) -> SelectedSsimIn:
-    """Each source has the larger variance in one half of the image."""
-    fused, ir, vi = draw.image(), draw.image(), draw.image()
-    ir[..., draw.width // 2 :] /= 4
-    return SelectedSsimIn(fused, ir, vi / 2, VARIANCE_TIE)
+    def example(self, draw: Draw) -> SsimIn:
+        return SsimIn(draw.image(), draw.image(), data_range=1.0, luminance=True)
 
 
 class SelectedSsim(PlaneLoss[SelectedSsimIn]):
+    """SSIM with whichever source has the larger variance, window by window."""
+
     name = "selected_ssim"
-    arguments = SelectedSsimIn
     margin = WINDOW - 1
-    examples = variants(_selected_example)
 
     def check(self, args: SelectedSsimIn) -> None:
         super().check(args)
@@ -110,6 +96,12 @@ class SelectedSsim(PlaneLoss[SelectedSsimIn]):
         with_ir = _similarity(of_fused, of_ir, fused * ir, 1.0, True)
         with_vi = _similarity(of_fused, of_vi, fused * vi, 1.0, True)
         return torch.where(lead > tie, with_vi, with_ir) + 0 * lead  # a NaN in either source must show
+
+    def example(self, draw: Draw) -> SelectedSsimIn:
+        """Each source has the larger variance in one half of the image."""
+        fused, ir, vi = draw.image(), draw.image(), draw.image()
+        ir[..., draw.width // 2 :] /= 4
+        return SelectedSsimIn(fused, ir, vi / 2, VARIANCE_TIE)
 
 
 SSIM, SELECTED_SSIM = Ssim(), SelectedSsim()

@@ -7,18 +7,8 @@ from torch import Tensor
 
 from pyfuse.errors import InputError
 from pyfuse.ops.checks import check_alike
-from pyfuse.ops.draw import variants
-from pyfuse.ops.memory import Output
-from pyfuse.ops.op import Op
-
-
-def triplet_gap(anchor: Tensor, ir: Tensor, vi: Tensor) -> Tensor:
-    """`d(anchor, positive) - d(anchor, negative)` for each pair in the batch, (N,).
-
-    The positive is the mean of `ir` and `vi`, and the negative is the previous pair's positive. The distance
-    is Euclidean over channels, averaged over positions; its slope at 0 is 0.
-    """
-    return OP(TripletIn(anchor, ir, vi))[0]
+from pyfuse.ops.dispatch import Op
+from pyfuse.ops.op import Draw, Output
 
 
 class TripletIn(NamedTuple):
@@ -28,13 +18,13 @@ class TripletIn(NamedTuple):
 
 
 class Triplet(Op[TripletIn]):
+    """`d(anchor, positive) - d(anchor, negative)` for each pair in the batch, (N,). See `losses.triplet_loss`."""
+
     name = "triplet"
-    arguments = TripletIn
     results = ("gap",)
     summed = ("ir", "vi")
     feature_maps = ("anchor", "ir")
-    most_cuda_channels = 256
-    examples = variants(lambda draw: TripletIn(*(draw.features(batch=draw.batch + 1) for _ in range(3))))
+    max_cuda_channels = 256
 
     def check(self, args: TripletIn) -> None:
         check_alike(anchor=args.anchor, ir=args.ir, vi=args.vi)
@@ -50,5 +40,8 @@ class Triplet(Op[TripletIn]):
     def outputs(self, args: TripletIn) -> list[Output | None]:
         return [Output(args.anchor.shape[:1], dtype=torch.float32)]
 
+    def example(self, draw: Draw) -> TripletIn:
+        return TripletIn(*(draw.features(batch=draw.batch + 1) for _ in range(3)))
 
-OP = Triplet()
+
+TRIPLET = Triplet()

@@ -1,4 +1,4 @@
-"""VIF, SSIM and MEF-SSIM of a triple of 0-255 images, over valid windows."""
+"""What the metrics' ops share, and the sums over valid windows behind VIF, SSIM and MEF-SSIM."""
 
 from math import inf, pi
 from typing import NamedTuple
@@ -7,13 +7,53 @@ import torch
 from torch import Tensor
 
 from pyfuse.errors import InputError
-from pyfuse.ops.checks import check_positive
-from pyfuse.ops.draw import variants
+from pyfuse.ops.checks import check_positive, check_size
+from pyfuse.ops.dispatch import Op
 from pyfuse.ops.filters import gaussian_taps, quotient, separable
-from pyfuse.ops.op import In
-from pyfuse.ops.triple_sums import Triples, TripleSums
+from pyfuse.ops.op import Draw, In, Output
 
+SAMPLE_DTYPES = (torch.uint8, torch.float32, torch.float64)
 EPSILON = 2.0**-52
+
+
+class Triples(NamedTuple):
+    images: Tensor
+
+
+class TripleSums(Op[In]):
+    """Takes infrared, visible and fused images on 0-255 as (N, 3, H, W), and gives float64 sums, (N, `sums`).
+
+    Kernels read bytes or floats and compute in float64. Gradients come from the reference.
+    """
+
+    results = ("sums",)
+    differentiable = ()
+    cpu_dtypes = cuda_dtypes = SAMPLE_DTYPES
+    sums: int
+    example_options: tuple[float, ...] = ()
+
+    def terms(self, images: Tensor, args: In) -> list[Tensor]:
+        """The (N, H, W) maps that are summed, for the images in float64."""
+        raise NotImplementedError
+
+    def window(self, args: In) -> int:
+        """The side of the smallest image that has a term."""
+        return self.margin + 1
+
+    def check(self, args: In) -> None:
+        images = args[0]
+        if images.dim() != 4 or images.shape[1] != 3:
+            raise InputError(f"images must have shape (N, 3, H, W), not {tuple(images.shape)}")
+        check_size("images", images, self.window(args))
+
+    def reference(self, args: In) -> list[Tensor]:
+        return [torch.stack([term.sum((1, 2)) for term in self.terms(args[0].double(), args)], 1)]
+
+    def outputs(self, args: In) -> list[Output | None]:
+        return [Output((args[0].shape[0], self.sums), dtype=torch.float64)]
+
+    def example(self, draw: Draw) -> In:
+        return self.arguments(draw.triple(), *self.example_options)
 
 
 def vif_sums(images: Tensor, side: int, capped: bool) -> Tensor:
@@ -63,10 +103,9 @@ def _moments(images: Tensor, taps: list[float], cap: float = inf) -> tuple[Tenso
 
 class VifSums(TripleSums[VifSumsIn]):
     name = "vif_sums"
-    arguments = VifSumsIn
     sums = 4
     margin = 16
-    examples = variants(lambda draw: VifSumsIn(draw.triple(), side=17, capped=False))
+    example_options = (17, False)
 
     def window(self, args: VifSumsIn) -> int:
         return args.side
@@ -87,10 +126,9 @@ class VifSums(TripleSums[VifSumsIn]):
 
 class SsimSums(TripleSums[SsimSumsIn]):
     name = "ssim_sums"
-    arguments = SsimSumsIn
     sums = 4
     margin = 10
-    examples = variants(lambda draw: SsimSumsIn(draw.triple(), box=False, data_range=255.0))
+    example_options = (False, 255.0)
 
     def window(self, args: SsimSumsIn) -> int:
         return 7 if args.box else 11
@@ -110,13 +148,8 @@ class SsimSums(TripleSums[SsimSumsIn]):
 
 class MefSsimSum(TripleSums[Triples]):
     name = "mef_ssim_sum"
-    arguments = Triples
     sums = 1
     margin = 10
-    examples = variants(lambda draw: Triples(draw.triple()))
-
-    def window(self, args: Triples) -> int:
-        return 11
 
     def terms(self, images: Tensor, args: Triples) -> list[Tensor]:
         def length(square: Tensor) -> Tensor:

@@ -12,8 +12,8 @@ from benchmarks.instructions.cards import CARDS, H100
 from benchmarks.instructions.emulation import runtime
 from benchmarks.instructions.interpreter import Fault, execute
 from pyfuse import use_backend
-from pyfuse.ops.examples import EXAMPLES
 from tests.ops.comparing import values_and_gradients
+from tests.ops.examples import EXAMPLES
 from tests.ops.targets import emulated, without_first_use_check
 
 BARRIER = r"BAR\.SYNC.*"

@@ -1,7 +1,7 @@
 import torch
 
 from pyfuse import use_backend
-from pyfuse.ops.examples import upstream
+from pyfuse.ops.first_use import upstream
 
 
 def assert_near(got, want, tolerance=3e-5):
@@ -40,6 +40,6 @@ def expected(case, inputs, make_upstream=upstream):
 def backward_arguments(case, args):
     """What `torch.ops.pyfuse.NAME_backward` takes to give every gradient."""
     kernels = case.op.kernels
-    outputs = kernels.forward(args, [True] * len(case.op.extras))
-    grads = [None if y is None else upstream([y])[0] for y in outputs[: len(kernels.result_names)]]
-    return *args, *kernels.to_save(args, outputs), *grads, [True] * kernels.tensor_count
+    needs_grad = [True] * kernels.tensor_count
+    results, saved = kernels.forward(args, needs_grad)
+    return *args, *saved, *(None if y is None else upstream([y])[0] for y in results), needs_grad

@@ -1,25 +1,26 @@
 """Fixtures that run a test on each set of kernels."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
 
 from pyfuse import use_backend
-from pyfuse.ops import first_use, memory
-from pyfuse.ops.extension import instruction_sets, use_instruction_set
+from pyfuse.ops import backend, first_use
 from tests.ops.targets import emulated, single_block, tf32, without_first_use_check
 
+INSTRUCTION_SETS = backend.extension().instruction_sets
 GPUS = ["emulated", "emulated_single", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda_single"))]
 
 
 @pytest.fixture
 def poisoned_outputs(monkeypatch):
-    def poisoned(output, like, allocate=memory.allocate):
-        tensor = allocate(output, like)
+    def poisoned(output, like, on_cuda, allocate=backend.allocate):
+        tensor = allocate(output, like, on_cuda)
         return tensor.fill_(torch.nan if tensor.is_floating_point() else 255)
 
-    monkeypatch.setattr(memory, "allocate", poisoned)
+    monkeypatch.setattr(backend, "allocate", poisoned)
 
 
 @pytest.fixture(autouse=True)
@@ -36,18 +37,18 @@ def running_on(request):
         device = request.getfixturevalue("kernels_device")
         place = single_block(device) if name.endswith("single") else contextlib.nullcontext()
     else:
-        place = use_instruction_set(name)
+        place = mock.patch.object(backend, "forced_instruction_set", name)
     with use_backend("native"), tf32(False), without_first_use_check(), place:
         yield device
 
 
-@pytest.fixture(params=[*instruction_sets(), *GPUS])
+@pytest.fixture(params=[*INSTRUCTION_SETS, *GPUS])
 def target(request, poisoned_outputs):
     """Each set of kernels, as the device that their tensors belong on."""
     yield from running_on(request)
 
 
-@pytest.fixture(params=[instruction_sets()[-1], *GPUS])
+@pytest.fixture(params=[INSTRUCTION_SETS[-1], *GPUS])
 def processor(request, poisoned_outputs):
     """The same with one instruction set only."""
     yield from running_on(request)

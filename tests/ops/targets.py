@@ -34,7 +34,7 @@ def emulated(card=H100, single=False, **options):
 
 def single_block(device):
     """Tells the kernels that the card has one multiprocessor with room for one block, which then walks every tile."""
-    card = cuda.runtime.module().describe_card(device.index or 0)
+    card = cuda.runtime.module.describe_card(device.index or 0)
     card.multiprocessors = card.resident_blocks = 1
     return mock.patch.object(cuda.runtime, "card", lambda device: card)
 

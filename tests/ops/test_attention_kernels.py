@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from pyfuse.ops.examples import EXAMPLES
 from tests.ops.comparing import assert_near, expected, values_and_gradients
+from tests.ops.examples import EXAMPLES
 
 
 def check(name, shape, device):

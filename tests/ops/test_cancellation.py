@@ -2,13 +2,13 @@
 
 import torch
 
-from pyfuse.ops.examples import EXAMPLES
 from pyfuse.ops.ssim import plane_ssim
 from tests.ops.comparing import assert_near, expected, values_and_gradients
+from tests.ops.examples import EXAMPLES
 
 
 def test_batch_norm_far_from_zero(processor):
-    case = EXAMPLES["batch_norm"]
+    case = EXAMPLES["batch_norm-offset"]
     inputs = case.inputs((4, 8, 48, 48), processor)
     inputs[0] = (torch.randn_like(inputs[0]) + 1e4).requires_grad_()
     (y, *rest), (exact_y, *exact_rest) = values_and_gradients(case, inputs), expected(case, inputs)

@@ -11,9 +11,12 @@ from torch.utils.flop_counter import FlopCounterMode
 from pyfuse import use_backend
 from pyfuse.errors import BackendError
 from pyfuse.ops import cuda
-from pyfuse.ops.examples import EXAMPLES, OPS, upstream
+from pyfuse.ops.dispatch import OPS
+from pyfuse.ops.first_use import upstream
+from pyfuse.ops.op import FLOAT_DTYPES
 from pyfuse.ops.plane_loss import PlaneLoss
 from tests.ops.comparing import assert_near, backward_arguments, expected, in_float64, values_and_gradients
+from tests.ops.examples import EXAMPLES
 
 SHAPES = [
     (1, 1, 1, 1),
@@ -279,7 +282,7 @@ def test_the_cpu_keeps_full_precision_under_autocast(case):
 @every_case
 def test_a_gpu_takes_mixed_types_under_autocast(gpu, case):
     """Only products change type, and nothing is cast but their maps and what a kernel cannot read."""
-    types = (torch.float32, torch.float16) if case.op.cuda_dtypes == cuda.DTYPES else (torch.float32,)
+    types = (torch.float32, torch.float16) if case.op.cuda_dtypes == FLOAT_DTYPES else (torch.float32,)
     inputs = [
         x.detach().to(types[index % len(types)] if x.is_floating_point() else x.dtype).requires_grad_(x.requires_grad)
         for index, x in enumerate(case.inputs(SMALL, gpu))
@@ -288,7 +291,7 @@ def test_a_gpu_takes_mixed_types_under_autocast(gpu, case):
         outputs = case(inputs)
     read = [x for x in launch.call_args.args[1][0] if x.numel()]
     for name, given, x in zip(case.names, inputs, read, strict=True):
-        assert x.dtype == (torch.float16 if case.op.multiplies and name in case.op.feature_maps else given.dtype)
+        assert x.dtype == (torch.float16 if case.op.uses_tensor_cores and name in case.op.feature_maps else given.dtype)
     assert_near(values_and_gradients(lambda _: outputs, inputs), expected(case, inputs), 4e-3)
 
 

@@ -1,6 +1,7 @@
 """The ops as `torch.ops.pyfuse` shows them: their schemas, and what happens to wrong arguments."""
 
 from math import inf, nan
+from unittest import mock
 
 import pytest
 import torch
@@ -9,10 +10,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pyfuse.errors import BackendError, InputError
-from pyfuse.ops import extension
-from pyfuse.ops.conv3x3 import conv3x3
-from pyfuse.ops.examples import EXAMPLES, OPS
+from pyfuse.ops import backend
+from pyfuse.ops.conv import conv3x3
+from pyfuse.ops.dispatch import OPS
 from tests.ops.comparing import assert_near, backward_arguments, expected
+from tests.ops.examples import EXAMPLES
 
 SHAPE = (2, 5, 7, 9)
 REFUSALS = (InputError, BackendError)
@@ -26,7 +28,7 @@ def test_python_and_cpp_agree_on_every_name_and_type():
         fields = [x for x in schema.arguments if x.name != "output_mask"], schema.returns
         return tuple([f"{x.type} {x.name}".replace("Optional[Tensor]", "Tensor") for x in side] for side in fields)
 
-    assert {name: declared(op) for name, op in OPS.items()} == extension.extension().signatures
+    assert {name: declared(op) for name, op in OPS.items()} == backend.extension().signatures
 
 
 def test_every_op_has_its_cuda_kernels():
@@ -207,6 +209,25 @@ class Overriding(_Watching, TorchFunctionMode):
     __torch_function__ = _Watching.watch
 
 
+@pytest.mark.parametrize("spoil", [lambda x: x[:, 1:], lambda x: x.double()], ids=["shape", "type"])
+def test_what_a_mode_puts_in_an_arguments_place_is_checked(inputs, spoil):
+    class Replacing(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            return function(spoil(arguments[0]), *arguments[1:])
+
+    with Replacing(), pytest.raises(REFUSALS):
+        conv3x3(*inputs)
+
+
+def test_a_call_is_checked_once(processor):
+    case = EXAMPLES["hpdcb"]
+    inputs = case.inputs(SHAPE, processor)
+    case(inputs)
+    with mock.patch.object(case.op, "check", wraps=case.op.check) as check:
+        case(inputs)
+    assert check.call_count == 1
+
+
 @pytest.mark.parametrize("mode", [Passing, Overriding])
 def test_modes_see_the_op(inputs, mode):
     with mode() as watcher:
@@ -214,9 +235,9 @@ def test_modes_see_the_op(inputs, mode):
     assert torch.ops.pyfuse.conv3x3_forward.default in watcher.seen
 
 
-@pytest.mark.skipif("avx512" not in extension.instruction_sets(), reason="no AVX-512")
-def test_few_channels_run_on_avx2_unless_a_set_is_forced():
-    with extension.use_instruction_set(None):
-        assert (extension.instruction_set(), extension.instruction_set(few_channels=True)) == ("avx512", "avx2")
-    with extension.use_instruction_set("avx512"):
-        assert extension.instruction_set(few_channels=True) == "avx512"
+@pytest.mark.skipif("avx512" not in backend.extension().instruction_sets, reason="no AVX-512")
+def test_few_channels_run_on_avx2_unless_a_set_is_forced(monkeypatch):
+    monkeypatch.setattr(backend, "forced_instruction_set", None)
+    assert (backend.instruction_set(), backend.instruction_set(few_channels=True)) == ("avx512", "avx2")
+    monkeypatch.setattr(backend, "forced_instruction_set", "avx512")
+    assert backend.instruction_set(few_channels=True) == "avx512"

@@ -12,8 +12,9 @@ from pyfuse import use_backend
 from pyfuse.models import BCMFIFuse
 from pyfuse.nn import HPDCB
 from pyfuse.ops import cuda, first_use
-from pyfuse.ops.examples import EXAMPLES, OPS
+from pyfuse.ops.dispatch import OPS, cuda_failure
 from pyfuse.ops.filters import same_conv
+from tests.ops.examples import EXAMPLES
 from tests.ops.targets import emulated, tf32, without_first_use_check
 
 FORMATS = {
@@ -55,13 +56,13 @@ def test_one_wrong_weight_is_caught(name, argument, channels, direction, number_
     """tests/ops/test_gpu.py shows that the same checks pass without it."""
     dtype, allow_tf32 = FORMATS[number_format]
     with emulated() as device, tf32(allow_tf32), with_one_wrong_weight(name, argument, direction):
-        assert "disagrees with its reference" in first_use.trouble(name, device, dtype, channels)
+        assert "disagrees with its reference" in cuda_failure(name, device, dtype, channels)
 
 
 @pytest.mark.parametrize("name", ["hpdcb", "hpdcb-widening"])
 @pytest.mark.parametrize("channels", [16, 32])
 def test_rounding_hpdcbs_rows_changes_nothing_in_its_examples(name, channels):
-    args = EXAMPLES[name].arguments(EXAMPLES[name].inputs((2, channels, *first_use._SHAPE)))._asdict()
+    args = EXAMPLES[name].arguments(EXAMPLES[name].inputs((2, channels, *first_use.SIZE)))._asdict()
     for dilation in (1, 2, 3):
         rows = same_conv(args["x"], args[f"row{dilation}_weight"], args[f"row{dilation}_bias"], dilation).relu()
         assert torch.equal(rows.bfloat16().float(), rows)
@@ -73,7 +74,7 @@ def test_a_check_within_a_backward_pass_launches_outside_autograd():
     within_autograd = []
 
     def launch(kernel, tensors, options, real=cuda.launch):
-        if tensors[0][0].shape[2:] == first_use._SHAPE:
+        if tensors[0][0].shape[2:] == first_use.SIZE:
             within_autograd.append((kernel, torch._C._current_graph_task_id() != -1))
         real(kernel, tensors, options)
 
@@ -90,7 +91,7 @@ def test_a_check_within_a_devices_backward_pass_ends(kernels_device):
     verdicts = []
     x = torch.ones(1, device=kernels_device, requires_grad=True)
     y = 2 * x
-    y.register_hook(lambda _: verdicts.append(first_use.trouble("gate", kernels_device, torch.float32, 16)))
+    y.register_hook(lambda _: verdicts.append(cuda_failure("gate", kernels_device, torch.float32, 16)))
     backward = threading.Thread(target=y.sum().backward, daemon=True)
     backward.start()
     backward.join(60)

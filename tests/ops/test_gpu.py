@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -13,13 +14,15 @@ from pyfuse import losses, use_backend
 from pyfuse.errors import BackendError
 from pyfuse.models import BCMFIFuse, TwoBranchGenerator
 from pyfuse.nn import HPDCB
-from pyfuse.ops import cuda, first_use, hpdcb
-from pyfuse.ops.diagnosis import cuda_kernels
-from pyfuse.ops.examples import EXAMPLES
+from pyfuse.ops import conv, cuda, first_use
+from pyfuse.ops.dispatch import cuda_failure
+from pyfuse.ops.doctor import cuda_kernels
+from pyfuse.ops.op import FLOAT_DTYPES
 from tests.ops.comparing import assert_near, expected, values_and_gradients
+from tests.ops.examples import EXAMPLES
 from tests.ops.targets import emulated, tf32, without_first_use_check
 
-FEATURE_OPS = [name for name, case in EXAMPLES.items() if case.op.cuda_dtypes == cuda.DTYPES]
+FEATURE_OPS = [name for name, case in EXAMPLES.items() if case.op.cuda_dtypes == FLOAT_DTYPES]
 # Each allows a few roundings to its 11 or 8 bits, against the largest value.
 FORMATS = {"tf32": (torch.float32, 2e-3), "float16": (torch.float16, 3e-3), "bfloat16": (torch.bfloat16, 2e-2)}
 
@@ -27,10 +30,10 @@ FORMATS = {"tf32": (torch.float32, 2e-3), "float16": (torch.float16, 3e-3), "bfl
 def stored_between_convolutions(dtype):
     """HPDCB rounds its 1x3 results to `dtype`. Unless the reference does too, a few later ReLUs flip."""
 
-    def conv(x, *arguments, exact=hpdcb.same_conv):
+    def rounding(x, *arguments, exact=conv.same_conv):
         return exact(x + (x.to(dtype) - x).detach(), *arguments)
 
-    return mock.patch.object(hpdcb, "same_conv", conv)
+    return mock.patch.object(conv, "same_conv", rounding)
 
 
 def check(name, shape, device, dtype=torch.float32, tolerance=3e-5):
@@ -39,7 +42,7 @@ def check(name, shape, device, dtype=torch.float32, tolerance=3e-5):
     got = values_and_gradients(case, inputs)
     wanted = [x.dtype for x in inputs if x.requires_grad]
     assert [grad.dtype for grad in got[len(got) - len(wanted) :]] == wanted
-    with stored_between_convolutions(dtype):
+    with stored_between_convolutions(dtype) if "hpdcb" in name else nullcontext():
         assert_near(got, expected(case, inputs), tolerance)
     return got
 
@@ -153,8 +156,8 @@ def test_a_wrong_kernel_is_announced_once_and_replaced(faulty_backward):
 def test_the_check_waits_until_a_capture_ends(faulty_backward):
     key = ("gate", torch.device("cpu"), torch.float32, 16)
     with mock.patch.object(cuda.runtime, "is_capturing", return_value=True):
-        assert not first_use.trouble(*key)
-    assert first_use.trouble(*key)
+        assert not cuda_failure(*key)
+    assert cuda_failure(*key)
 
 
 def test_the_check_leaves_the_callers_state_alone():
@@ -231,5 +234,5 @@ def test_running_out_of_memory_condemns_no_kernel():
             mock.patch.object(cuda, "launch", side_effect=torch.OutOfMemoryError),
             pytest.raises(torch.OutOfMemoryError),
         ):
-            first_use.trouble(*key)
-        assert not first_use.trouble(*key)
+            cuda_failure(*key)
+        assert not cuda_failure(*key)

@@ -2,11 +2,11 @@
 
 import pytest
 
-from pyfuse.ops.examples import EXAMPLES
 from tests.ops.comparing import assert_near, expected, values_and_gradients
+from tests.ops.examples import EXAMPLES
 
 
-@pytest.mark.parametrize("name", ["batch_norm-relu", "sigmoid_gate"])
+@pytest.mark.parametrize("name", ["batch_norm", "sigmoid_gate"])
 @pytest.mark.parametrize("channels", [256, 300, 512])
 def test_wide_maps_match_the_reference(processor, name, channels):
     case = EXAMPLES[name]
