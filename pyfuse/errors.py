@@ -16,6 +16,7 @@ class Note(str):
     template in which `{name}` stands for an option and `{name:value}` for an option set to a value, so it must hold
     no text of the user's. The string words options as Python keywords, and `with_flags` as command-line flags.
 
+    >>> from pyfuse.errors import Note
     >>> note = Note("the sizes differ", subject="ir.png", remedy="{align:True} registers them")
     >>> print(note)
     ir.png: the sizes differ; align=True registers them
@@ -33,13 +34,19 @@ class Note(str):
         return note
 
     def with_flags(self) -> str:
-        """The same line for the command line."""
+        """The same line for the command line.
+
+        >>> from pyfuse.errors import Note
+        >>> Note("is too large", remedy="{max_megapixels} raises the limit").with_flags()
+        'is too large; --max-megapixels raises the limit'
+        """
         return _worded(self.cause, self.subject, self.remedy, _flag)
 
 
 class PyfuseError(Exception):
     """Base of every error that pyfuse raises on purpose. Its `note` holds the arguments, which are those of `Note`.
 
+    >>> from pyfuse.errors import InputError
     >>> error = InputError("is cut short", subject="vi.png")
     >>> error.note.subject, str(error)
     ('vi.png', 'vi.png: is cut short')
@@ -51,20 +58,46 @@ class PyfuseError(Exception):
 
 
 class InputError(PyfuseError, ValueError):
-    """A file, array or option cannot be used."""
+    """A file, array or option cannot be used. It is also a ValueError.
+
+    >>> from pyfuse.errors import InputError
+    >>> from pyfuse.io import load_pair
+    >>> try:
+    ...     load_pair("absent.png")
+    ... except InputError as error:
+    ...     print(error.note.subject)
+    absent.png
+    """
 
 
 class BackendError(PyfuseError, RuntimeError):
-    """The native kernels are needed and cannot run."""
+    """The native kernels are needed and cannot run. It is also a RuntimeError.
+
+    >>> from pyfuse.errors import BackendError
+    >>> BackendError("no kernel takes float64").note.cause
+    'no kernel takes float64'
+    """
 
 
 class MissingExtraError(PyfuseError, ImportError):
-    """An optional package is needed. The message gives its install command."""
+    """An optional package is needed, and the message gives its install command. It is also an ImportError.
+
+    >>> from pyfuse.errors import MissingExtraError
+    >>> isinstance(MissingExtraError("video needs av"), ImportError)
+    True
+    """
 
 
 @contextmanager
 def about(subject: Subject) -> Iterator[None]:
-    """Gives a subject to any `InputError` that has none, for code that knows no files."""
+    """Gives a subject to any `InputError` that has none, for code that knows no files.
+
+    >>> from pyfuse.errors import InputError, about
+    >>> with about("ir.png"):
+    ...     raise InputError("is flat")
+    Traceback (most recent call last):
+    pyfuse.errors.InputError: ir.png: is flat
+    """
     try:
         yield
     except InputError as error:
@@ -75,7 +108,14 @@ def about(subject: Subject) -> Iterator[None]:
 
 @contextmanager
 def needs_extra(extra: str, job: str) -> Iterator[None]:
-    """Turns a failed import into a `MissingExtraError` that names the extra."""
+    """Turns a failed import into a `MissingExtraError` that names the extra and the `job` that needs it.
+
+    >>> from pyfuse.errors import needs_extra
+    >>> with needs_extra("video", "video"):
+    ...     import codec
+    Traceback (most recent call last):
+    pyfuse.errors.MissingExtraError: video needs codec; in the pyfuse source folder, run: pip install ".[video]"
+    """
     try:
         yield
     except ModuleNotFoundError as error:

@@ -55,10 +55,18 @@ class UnmatchedError(InputError):
 
 
 def estimate_alignment(pairs: Iterable[tuple[np.ndarray, np.ndarray]], kind: str = "auto") -> Alignment:
-    """The one transform that aligns pairs from one rig, each as `read_infrared` and `read_visible` return them.
+    """The one transform that aligns pairs from one rig, found by matching the directions of their edges.
 
-    `kind` is "similarity" (shift, rotation and scale), "affine", "homography", or "auto" for the first of these that
-    no later one clearly betters. Only the first 12 pairs are taken. Raises InputError if no transform is trustworthy.
+    Each pair is (ir, vi), as `read_infrared` and `read_visible` return them, and only the first 12 are taken. `kind` is
+    "similarity" (shift, rotation and scale), "affine", "homography", or "auto" for the first of these that no later one
+    clearly betters. Raises InputError if no transform is trustworthy.
+
+    >>> import numpy as np
+    >>> from pyfuse.alignment import estimate_alignment
+    >>> vi = np.kron(np.random.default_rng(0).random((12, 16)), np.ones((10, 10)))
+    >>> ir = 1 - vi[9:109, 14:144]
+    >>> estimate_alignment([(ir, vi)], "similarity").matrix[:2, 2].round().tolist()
+    [14.0, 9.0]
     """
     kinds = kinds_to_try(kind)
     ir, vi = _views(pairs)
@@ -81,9 +89,15 @@ def estimate_alignment(pairs: Iterable[tuple[np.ndarray, np.ndarray]], kind: str
 
 
 def alignment_from_points(points: ArrayLike, ir_size: Size, vi_size: Size, kind: str = "auto") -> Alignment:
-    """Fit rows of (ir_x, ir_y, vi_x, vi_y), in pixels. Points that contradict each other raise InputError.
+    """The least-squares transform through rows of (ir_x, ir_y, vi_x, vi_y), in pixels. Sizes are (width, height).
 
-    "auto" takes the plainest kind that fits well. It takes a freer one only if a spare point can confirm it.
+    A "similarity" needs 2 points, an "affine" transform 3 and a "homography" 4. "auto" takes the plainest kind that
+    fits well, and a freer one only if a spare point can confirm it. Contradictory points raise InputError.
+
+    >>> from pyfuse.alignment import alignment_from_points
+    >>> rig = alignment_from_points([[10, 10, 25, 27], [70, 50, 145, 107]], (80, 60), (160, 120))
+    >>> rig.matrix[:2, 2].round().tolist()
+    [5.0, 7.0]
     """
     kinds, rows = kinds_to_try(kind), np.asarray(points, np.float64)
     _check_points(rows, ir_size, vi_size)
@@ -172,7 +186,9 @@ def _views(pairs: Iterable[tuple[np.ndarray, np.ndarray]]) -> tuple[View, View]:
         for role, size, first in zip(("infrared", "visible"), sizes[-1], sizes[0], strict=True):
             found = f"the {role} picture is {size[0]}x{size[1]}"
             if min(size) < max(_SMALLEST_SIDE, max(size) / _MOST_ELONGATED):
-                raise InputError(f"{found}, too small or narrow to match", remedy="give `pyfuse align` matching {points}")
+                raise InputError(
+                    f"{found}, too small or narrow to match", remedy="give `pyfuse align` matching {points}"
+                )
             if not same_aspect(size, first):
                 raise InputError(f"{found} but the first pair's is {first[0]}x{first[1]}; pairs must be of one rig")
         copies.append([small_copy(picture, size) for picture, size in zip(pair, sizes[0], strict=True)])

@@ -15,7 +15,7 @@ from pyfuse.devices import as_tensor
 from pyfuse.errors import InputError, about
 from pyfuse.io.picture import MAX_MEGAPIXELS, LoadedPair, brightness
 from pyfuse.io.read import ImageSource, load_pair
-from pyfuse.io.thermal import Window, apply_window, scene_rows
+from pyfuse.io.thermal import Window, apply_window, as_window, scene_rows
 
 _SAME_VIEW = 0.03  # of the visible diagonal: how far the corners of one view may be apart, on average
 _PARALLAX = 0.05  # the same, for an estimate to correct a camera's record, which holds at one distance only
@@ -73,9 +73,7 @@ class PairOptions:
         if self.align not in (False, True, *GENERATORS):
             raise InputError(f"align must be one of False, True, {', '.join(GENERATORS)}, not {self.align!r}")
         if self.window is not None:
-            if np.shape(self.window) != (2,) or not -math.inf < self.window[0] < self.window[1] < math.inf:
-                raise InputError(f"window must be two numbers, the lower first, not {self.window}")
-            object.__setattr__(self, "window", tuple(map(float, self.window)))
+            object.__setattr__(self, "window", as_window(self.window))
         if not self.max_megapixels > 0:
             raise InputError(
                 f"the limit is {self.max_megapixels} megapixels", remedy="{max_megapixels} must be above 0"
@@ -145,10 +143,11 @@ class Registration(NamedTuple):
         if self.warp is None:
             return ir, None
         maps, wanted = self.warp(ir, vi_shape[:2]), (1, 1, *vi_shape[:2])
-        found = [tuple(x.shape) if isinstance(x, Tensor) else x for x in (maps if isinstance(maps, tuple) else [maps])]
+        parts = maps if isinstance(maps, tuple | list) else [maps]
+        found = [tuple(part.shape) if isinstance(part, Tensor) else type(part).__name__ for part in parts]
         if found != [wanted, wanted]:
             raise InputError(f"a warp must return the infrared and its coverage as tensors of {wanted}, not {found}")
-        return maps[0].float(), maps[1].float()
+        return maps[0].detach().to(ir), maps[1].detach().to(ir)
 
 
 class RegisteredPair(NamedTuple):
@@ -193,8 +192,8 @@ def read_registered(
     scaled = as_tensor(apply_window(pair.ir.pixels[steps.rows], steps.window, black_hot=steps.black_hot))
     with about(pair.name):
         infrared, coverage = steps.lay(scaled, pair.vi.pixels.shape)
-    covered = None if coverage is None else coverage[0, 0].numpy(force=True)
-    return RegisteredPair(pair.name, infrared[0, 0].numpy(force=True), pair.vi.pixels, covered)
+    covered = None if coverage is None else coverage[0, 0].numpy()
+    return RegisteredPair(pair.name, infrared[0, 0].numpy(), pair.vi.pixels, covered)
 
 
 def plan_registration(pair: LoadedPair, options: PairOptions) -> Registration:

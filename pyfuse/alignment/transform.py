@@ -32,10 +32,16 @@ _FEATHER_PER_GAP = 4  # a sliver left uncovered costs only a narrow fade
 
 
 class Alignment:
-    """Where each infrared pixel lies in the visible picture.
+    """Where each infrared pixel lies in the visible picture: the `Warp` of a 3x3 matrix.
 
-    `matrix` is 3x3, and takes an infrared (x, y, 1) to a multiple of the visible (x, y, 1). Pixel centres are at
-    whole numbers: (0, 0) is the middle of the top-left pixel, as in OpenCV. Sizes are (width, height).
+    `matrix` takes an infrared (x, y, 1) to a multiple of the visible (x, y, 1). Pixel centres are at whole numbers:
+    (0, 0) is the middle of the top-left pixel, as in OpenCV. `ir_size` and `vi_size` are the (width, height) that the
+    matrix is for. Keep one between frames, since it keeps its sampling grid.
+
+    >>> from pyfuse.alignment import Alignment
+    >>> rig = Alignment([[6, 0, 90], [0, 6, 50], [0, 0, 1]], ir_size=(80, 60), vi_size=(640, 480))
+    >>> (rig.matrix @ (10, 10, 1)).tolist()
+    [150.0, 110.0, 1.0]
     """
 
     def __init__(self, matrix: ArrayLike, ir_size: Size, vi_size: Size) -> None:
@@ -48,7 +54,14 @@ class Alignment:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Alignment":
-        """Read what `save` wrote."""
+        """Reads the JSON that `save` or `pyfuse align` wrote. Anything else raises InputError.
+
+        >>> import numpy as np
+        >>> from pyfuse.alignment import Alignment
+        >>> Alignment(np.eye(3), (80, 60), (640, 480)).save("rig.json")
+        >>> Alignment.load("rig.json").vi_size
+        (640, 480)
+        """
         with Path(path).open("rb") as file:
             text = file.read(_LARGEST_FILE)
         try:
@@ -64,7 +77,15 @@ class Alignment:
             raise InputError(f"not the JSON that `pyfuse align` writes ({cause})", subject=path) from error
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write JSON, atomically."""
+        """Writes the matrix and both sizes as JSON, atomically.
+
+        >>> import json, pathlib
+        >>> import numpy as np
+        >>> from pyfuse.alignment import Alignment
+        >>> Alignment(np.eye(3), (80, 60), (640, 480)).save("rig.json")
+        >>> json.loads(pathlib.Path("rig.json").read_text())["ir_size"]
+        [80, 60]
+        """
         rows = ",\n".join(f"    {json.dumps(row)}" for row in self.matrix.tolist())
         text = (
             f'{OPENING}  "format": {FORMAT},\n  "ir_size": {list(self.ir_size)},\n'
@@ -74,7 +95,13 @@ class Alignment:
             temporary.write_bytes(text.encode())
 
     def resized(self, ir_size: Size, vi_size: Size) -> "Alignment":
-        """The same alignment for the same two views at other resolutions."""
+        """The same alignment for the same two views at other sizes. Another aspect ratio raises InputError.
+
+        >>> import numpy as np
+        >>> from pyfuse.alignment import Alignment
+        >>> Alignment(np.eye(3), (80, 60), (80, 60)).resized((80, 60), (160, 120)).matrix[0].tolist()
+        [2.0, 0.0, 0.5]
+        """
         for role, old, new in (("infrared", self.ir_size, ir_size), ("visible", self.vi_size, vi_size)):
             if not same_aspect(old, new):
                 raise InputError(
@@ -85,10 +112,17 @@ class Alignment:
         return Alignment(matrix, ir_size, vi_size)
 
     def warp(self, ir: np.ndarray, vi_shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-        """Lay (H, W) infrared over a visible array of shape `vi_shape`. Returns two new float32 (H, W) arrays.
+        """Lays (h, w) infrared over a visible array of shape `vi_shape`. Returns two new float32 (H, W) arrays.
 
         The first is the infrared, whose border is continued outside the overlap. The second, `coverage`, is 1 within
         the overlap and fades to 0 at its edge, so that `vi + coverage * (fused - vi)` has no seam.
+
+        >>> import numpy as np
+        >>> from pyfuse.alignment import Alignment
+        >>> left_half = Alignment(np.eye(3), (40, 40), (80, 40))
+        >>> warped, coverage = left_half.warp(np.ones((40, 40)), (40, 80, 3))
+        >>> warped.shape, coverage[20, [10, 70]].tolist()
+        ((40, 80), [1.0, 0.0])
         """
         if ir.ndim != 2:
             raise InputError(f"expected a shape of (H, W), not {ir.shape}", subject="ir")

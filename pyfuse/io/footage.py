@@ -164,6 +164,8 @@ def _frame_files(ir: Path, vi: Path) -> tuple[list[Path], list[Path], list[Note]
         if len(ir_files) != len(vi_files) or ir.samefile(vi):
             raise
         return ir_files, vi_files, []
+    if single := next((pair.ir for pair in pairing.pairs if pair.ir == pair.vi), None):
+        raise InputError("holds a whole pair, but a video's two sides must be in separate files", subject=single)
     pairs = sorted(pairing.pairs, key=lambda pair: _natural(pair.name))
     return [pair.ir for pair in pairs], [pair.vi for pair in pairs], pairing.problems
 

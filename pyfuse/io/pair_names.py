@@ -38,17 +38,45 @@ _Readings = list[tuple[str, str]]  # each a side and a stem
 
 
 class Pair(NamedTuple):
-    name: str  # subfolders and stem, without marker or suffix: "test/00123"
+    """The files of one pair.
+
+    Attributes:
+        name: Its subfolders and stem, without the side's marker or the suffix, such as "test/00123".
+        ir: The infrared file.
+        vi: The visible file, which is `ir` again if that holds both pictures.
+
+    >>> from pathlib import Path
+    >>> from pyfuse.io import Pair
+    >>> Pair("roof", Path("roof_ir.tif"), Path("roof_vi.jpg")).vi.suffix
+    '.jpg'
+    """
+
+    name: str
     ir: Path
     vi: Path
 
 
 @dataclass
 class Pairing:
-    pairs: list[Pair] = field(default_factory=list)  # sorted by name
-    problems: list[Note] = field(default_factory=list)  # a line for each unpaired file or ambiguous name
-    files: list[Path] = field(default_factory=list)  # every picture considered, paired or not
-    passed_over: list[Note] = field(default_factory=list)  # a line for each folder in which no name tells a side
+    """What `find_pairs` found. Make one yourself to give a job pairs that follow no naming rule.
+
+    Attributes:
+        pairs: The pairs, sorted by name.
+        problems: A `pyfuse.errors.Note` for each unpaired file or ambiguous name.
+        files: Every picture considered, paired or not. Jobs never write over these.
+        passed_over: A note for each folder in which no name tells a side.
+
+    >>> from pathlib import Path
+    >>> from pyfuse.io import Pair, Pairing
+    >>> pairing = Pairing([Pair("roof", Path("17.tif"), Path("42.jpg"))])
+    >>> len(pairing.pairs), pairing.problems
+    (1, [])
+    """
+
+    pairs: list[Pair] = field(default_factory=list)
+    problems: list[Note] = field(default_factory=list)
+    files: list[Path] = field(default_factory=list)
+    passed_over: list[Note] = field(default_factory=list)
 
 
 class PictureFile(NamedTuple):
@@ -124,7 +152,7 @@ def _without_marker(picture: PictureFile) -> _Readings:
 def _match_by(
     read: Callable[[PictureFile], _Readings], pictures: list[PictureFile], pairing: Pairing
 ) -> list[PictureFile]:
-    """Record the names that both sides have, and return the other pictures."""
+    """Records the names that both sides have, and return the other pictures."""
     # By folded name, then by the picture's index: its side, and the name as it spells it.
     names: dict[str, dict[int, tuple[str, str]]] = defaultdict(dict)
     for index, picture in enumerate(pictures):

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from pyfuse.errors import InputError
 from pyfuse.io.metadata import Metadata
-from pyfuse.io.thermal import Window, apply_window, check_window, find_window
+from pyfuse.io.thermal import Window, apply_window, as_window, check_window, find_window
 
 Unit = Literal["levels", "counts", "degrees"]
 Pixels = TypeVar("Pixels", bound=Any)  # a NumPy array or a torch tensor
@@ -33,7 +33,7 @@ class Picture:
         valid: Boolean (H, W), false where nothing was measured. None if no pixel is missing.
         metadata: A function that gives the file's EXIF, GPS and GeoTIFF tags, which are parsed only on demand.
         name: What errors call the picture.
-        white: The sample value of white, if the unit is "levels".
+        white: The sample value of white, if the unit is "levels". By default it is 255, 65535 or, for floats, 1.
         stored_in_colour: Whether a visible picture came with three channels, even if they proved equal.
 
     >>> import numpy as np
@@ -62,8 +62,8 @@ class Picture:
         >>> load_infrared(np.array([[8000, 8100]], np.uint16)).choose_window()
         (8000.0, 8100.0)
         """
-        if window:
-            check_window(self.pixels, window, self.name)
+        if window is not None:
+            check_window(self.pixels, window := as_window(window), self.name)
             return window
         return (0, self.white) if self.white else find_window(self.pixels)
 

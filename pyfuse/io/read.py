@@ -1,6 +1,7 @@
 """The one way to read a pair or a picture, over a table of readers that users can extend."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -30,6 +31,7 @@ from pyfuse.io.picture import (
 from pyfuse.io.thermal import Window
 
 ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray | Picture
+"""What a picture may be given as: a path, a PIL image, a channels-last array, or a `Picture`."""
 Decoder = TypeVar("Decoder", bound=Callable[[Path], Any])
 
 # JPEG's chroma noise stays under this spread between channels; a logo stays under this share of pixels.
@@ -85,9 +87,7 @@ def register_reader(
     >>> picture.unit, picture.pixels.tolist()
     ('degrees', [[18.5, 21.0]])
     """
-    if not suffixes or not all(
-        isinstance(suffix, str) and Path(f"a{suffix}").suffix == suffix != "" for suffix in suffixes
-    ):
+    if not suffixes or not all(re.fullmatch(r"\.[^./]+", str(suffix)) for suffix in suffixes):
         raise InputError(f'expected suffixes, as in @register_reader(".toy"), not {suffixes}')
     endings = tuple(suffix.lower() for suffix in suffixes)
 
@@ -346,15 +346,19 @@ def _as_infrared(picture: Picture, false_colour: bool) -> Picture:
         if not (finite := np.isfinite(pixels)).any():
             raise InputError("every value is NaN or infinite", subject=picture.name)
         valid = None if finite.all() else finite
-        if picture.pixels.dtype.kind == "f" and not unit:
+        if picture.pixels.dtype.kind == "f" and unit in (None, "levels"):
             finished = is_unit_range(pixels.min(initial=np.inf, where=finite), pixels.max(initial=0, where=finite))
-    unit = unit or ("levels" if finished else "counts")
+    unit = unit or ("levels" if finished or picture.white else "counts")
+    if unit == "levels" and not (finished or picture.white or picture.pixels.dtype == np.uint16):
+        raise InputError("levels other than uint8, uint16 or floats in 0-1 must state `white`", subject=picture.name)
     white = (picture.white or white_level(picture.pixels.dtype)) if unit == "levels" else None
     return replace(picture, pixels=pixels, unit=unit, valid=valid, white=white)
 
 
 def _as_visible(picture: Picture) -> Picture:
     pixels = _without_spare_channels(picture.pixels)
+    if picture.white not in (None, white_level(pixels.dtype)):
+        pixels = np.divide(pixels, picture.white, dtype=np.float32)
     if pixels.dtype.kind != "u" or pixels.itemsize > 2:
         low, high = pixels.min(), pixels.max()
         if pixels.dtype.kind != "f" or not is_unit_range(low, high):

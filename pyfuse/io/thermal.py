@@ -43,7 +43,16 @@ def apply_window(raw: Any, window: Window, *, black_hot: bool = False) -> Any:
         if floating and not (raw.is_cpu and raw.sum().isfinite()):
             values.masked_fill_(~(finite := raw.isfinite()), np.nan)
             values = values.where(finite, values.nanmedian().nan_to_num())
-    return 1 - values if black_hot else values
+    if black_hot:
+        values *= -1
+        values += 1
+    return values
+
+
+def as_window(window: Any) -> Window:
+    if np.shape(window) != (2,) or not -np.inf < window[0] < window[1] < np.inf:
+        raise InputError(f"window must be two numbers, the lower first, not {window}")
+    return float(window[0]), float(window[1])
 
 
 def check_window(raw: np.ndarray, window: Window, name: str) -> None:
@@ -53,7 +62,7 @@ def check_window(raw: np.ndarray, window: Window, name: str) -> None:
         raise InputError(
             f"the window of {low:g} to {high:g} is far below the infrared's values, which start at {coldest:g}; "
             "give it in the file's own units",
-            subject=name,
+            subject=name or None,
         )
 
 

@@ -39,9 +39,17 @@ _PNG_HEADER = 33  # the signature and the IHDR chunk
 
 @contextmanager
 def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield a hidden path beside `path`, with the same suffix; what is written there replaces `path`.
+    """Yields a hidden path beside `path`, with the same suffix. What is written there then replaces `path`.
 
     Missing folders are created. On any exception, Ctrl-C included, `path` stays as it was.
+
+    >>> from pathlib import Path
+    >>> from pyfuse.io import atomic_path
+    >>> with atomic_path("notes/a.txt") as temporary:
+    ...     temporary.write_text("whole"), Path("notes/a.txt").exists()
+    (5, False)
+    >>> Path("notes/a.txt").read_text()
+    'whole'
     """
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -61,7 +69,18 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 class OutputGuard:
-    """Decides, before any work is done, whether a job may write to a path."""
+    """Decides, before any work is done, whether a job may write to a path.
+
+    None of the `inputs` may be replaced, under any name or link. Nor may a file that pyfuse did not write, unless
+    `overwrite` is set.
+
+    >>> from pathlib import Path
+    >>> from pyfuse.io import OutputGuard
+    >>> Path("vi.png").touch()
+    >>> OutputGuard([Path("vi.png")], overwrite=True).claim(Path("vi.png"))
+    Traceback (most recent call last):
+    pyfuse.errors.InputError: vi.png: would replace the input vi.png
+    """
 
     def __init__(self, inputs: Iterable[Path] = (), *, overwrite: bool = False) -> None:
         self._inputs = {_identity(path): path for path in inputs if path.exists()}
@@ -69,7 +88,16 @@ class OutputGuard:
         self._claimed: set[str] = set()
 
     def claim(self, path: Path) -> None:
-        """Reserve `path` for one picture, or raise InputError."""
+        """Reserves `path` for one picture, or raises InputError.
+
+        >>> from pathlib import Path
+        >>> from pyfuse.io import OutputGuard
+        >>> guard = OutputGuard()
+        >>> guard.claim(Path("a.png"))
+        >>> guard.claim(Path("a.png"))
+        Traceback (most recent call last):
+        pyfuse.errors.InputError: a.png: is already the output of another pair
+        """
         place = Path(os.path.realpath(path))  # new/../a.png is a.png as soon as new/ is made
         if place.is_dir():
             raise InputError(f"is a folder; name the picture to write, such as {path / 'fused.png'}", subject=path)
@@ -81,7 +109,15 @@ class OutputGuard:
         self._claimed.add(key)
 
     def check(self, path: Path, opening: str) -> None:
-        """The same for a document, which is a result of pyfuse if it starts with `opening`."""
+        """Raises InputError unless a document may be written to `path`. One that starts with `opening` is pyfuse's.
+
+        >>> from pathlib import Path
+        >>> from pyfuse.io import OutputGuard
+        >>> Path("mine.md").touch()
+        >>> OutputGuard().check(Path("mine.md"), opening="# Results")
+        Traceback (most recent call last):
+        pyfuse.errors.InputError: mine.md: exists and is not a pyfuse result; overwrite=True replaces it
+        """
         if path.is_dir():
             raise InputError("is a folder", subject=path)
         self._check_replaceable(path, lambda place: _opens_with(place, opening.encode()))
@@ -100,9 +136,16 @@ class OutputGuard:
 def write_image(
     path: str | os.PathLike[str], pixels: np.ndarray, metadata: Metadata | None = None, fingerprint: str | None = None
 ) -> None:
-    """Write uint8 or uint16 (H, W) or (H, W, 3) pixels atomically, in the format that the suffix names.
+    """Writes uint8 or uint16 (H, W) or (H, W, 3) pixels atomically, in the format that the suffix names.
 
-    `fingerprint` is what `result_mark` later reads.
+    The formats are PNG, JPEG, TIFF, WebP and BMP; only PNG and TIFF hold 16 bits. `metadata` is a picture's
+    `metadata()`, whose tags carry over. `fingerprint` is stored in the EXIF, by which a resumed run knows its results.
+
+    >>> import numpy as np
+    >>> from pyfuse.io import load_visible, write_image
+    >>> write_image("deep.png", np.array([[1, 60000]], np.uint16))
+    >>> load_visible("deep.png").pixels.tolist()
+    [[1, 60000]]
     """
     height, width = pixels.shape[:2]
     suffix = check_format(Path(path), 8 * pixels.itemsize)

@@ -67,6 +67,17 @@ def test_coloured_infrared_needs_its_option(run):
     assert run(*args, "--false-colour")[0] == 0
 
 
+def test_the_window_options_reach_the_pictures(run):
+    args = *PAIR, "-o", "rig.json", "--points", "points.csv"
+    previews = []
+    for flags in ([], ["--black-hot"], ["--window", "0", "1"]):
+        assert run(*args, *flags)[0] == 0
+        previews.append(np.asarray(Image.open("rig_preview.png"), int)[210:290, 1110:1190])  # a square of infrared
+    plain, inverted, saturated = previews
+    np.testing.assert_allclose(inverted, 255 - plain, atol=1)
+    assert saturated.min() == 255
+
+
 @pytest.mark.parametrize(
     ("args", "cause"),
     [

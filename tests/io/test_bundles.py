@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import ExifTags, Image, ImageDraw, ImageFilter
 
 from pyfuse.errors import InputError
+from pyfuse.inference import fuse_video
 from pyfuse.io import find_pairs, load_pair
 
 RNG = np.random.default_rng(0)
@@ -121,6 +122,26 @@ def test_folders_hold_bundles_with_or_without_pairs(tmp_path):
     assert found.problems == []
     with pytest.raises(InputError, match="no pairs found"):
         find_pairs(tmp_path / "labels")
+
+
+def test_single_files_keep_to_their_split(tmp_path):
+    for split in ("train", "test"):
+        (tmp_path / split).mkdir()
+        flir_jpeg(tmp_path / split / "a.jpg")
+    assert [pair.name for pair in find_pairs(tmp_path, split="train").pairs] == ["train/a"]
+    with pytest.raises(InputError, match="no pairs found for the split 'val'"):
+        find_pairs(tmp_path, split="val")
+
+
+def test_an_opened_flir_file_is_still_a_pair(tmp_path):
+    with Image.open(flir_jpeg(tmp_path / "a.jpg")) as image:
+        assert_array_equal(load_pair(image).ir.pixels, COUNTS)
+
+
+def test_a_video_never_takes_a_flir_files_palette_picture_as_visible(tmp_path):
+    flir_jpeg(tmp_path / "a.jpg")
+    with pytest.raises(InputError, match=r"a\.jpg: holds a whole pair"):
+        fuse_video(tmp_path, tmp_path, tmp_path / "out.mp4")
 
 
 def test_wild_flir_file(data):

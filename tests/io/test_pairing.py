@@ -107,14 +107,15 @@ def test_wild_folders_are_paired_or_named(data):
     pairing = find_pairs(data / "wild")
     assert [pair.name for pair in pairing.pairs] == [
         "bmp/bench",
+        "false_colour/ax8",
+        "four_channel/01234N",
         *(f"sequence/0000{n}" for n in range(1, 6)),
         "two_sizes/FLIR_08954",
         "unregistered/mug",
         "unregistered/pipe",
         "wrong_extension/street",
     ]
-    for problem, name in zip(pairing.passed_over, ["bird.png", "ax8.jpg", "01234N.png"], strict=True):
-        assert name in problem
+    assert [note.subject for note in pairing.passed_over] == [data / "wild/16bit/bird.png"]
 
 
 @pytest.mark.parametrize(

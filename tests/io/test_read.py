@@ -12,8 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import ExifTags, Image, ImageOps
 
 from pyfuse.errors import InputError
-from pyfuse.io import luma, read_infrared, read_pair, read_visible
-from pyfuse.io.read import infrared_samples, load
+from pyfuse.io import Picture, load_infrared, load_picture, load_visible, luma, read_infrared, read_visible
 
 
 def noise(*shape, dtype=np.uint8):
@@ -105,7 +104,7 @@ def test_huge_pictures_are_refused_from_the_header(tmp_path, side):
     png[16:24] = struct.pack(">II", side, side)
     png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
     (tmp_path / "a.png").write_bytes(png)
-    with pytest.raises(InputError, match=r"a\.png: larger than the limit of 200 megapixels$"):
+    with pytest.raises(InputError, match=r"a\.png: larger than the limit of 200 megapixels"):
         read_visible(tmp_path / "a.png")
 
 
@@ -115,10 +114,10 @@ def test_the_limit_is_adjustable_and_pillows_guard_follows_it(tmp_path, monkeypa
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
     path, pixels = tmp_path / f"a.{suffix}", noise(40, 50)
     np.save(path, pixels) if suffix == "npy" else Image.fromarray(pixels).save(path)
-    assert_array_equal(load(path, "ir", max_megapixels=0.002).pixels, pixels)
+    assert_array_equal(load_picture(path, "ir", max_megapixels=0.002).pixels, pixels)
     for limit in (0.0019, 0.0001):
-        with pytest.raises(InputError, match=f"limit of {limit} megapixels; --max-megapixels"):
-            load(path, "ir", max_megapixels=limit)
+        with pytest.raises(InputError, match=f"limit of {limit} megapixels; max_megapixels"):
+            load_picture(path, "ir", max_megapixels=limit)
     assert Image.MAX_IMAGE_PIXELS == 100
 
 
@@ -129,6 +128,14 @@ def test_a_geotiffs_missing_area_is_not_cold(tmp_path, dtype, marker):
     holed[:, :15], blank[:, :15] = marker, np.nan
     tifffile.imwrite(tmp_path / "a.tif", holed, extratags=[(42113, "s", 0, str(marker))])
     assert_array_equal(read_infrared(tmp_path / "a.tif"), read_infrared(blank))
+    assert_array_equal(load_infrared(tmp_path / "a.tif").valid, np.isfinite(blank))
+
+
+def test_a_visible_geotiff_keeps_its_pixels_and_tells_which_are_missing(tmp_path):
+    pixels = np.uint16([[[0, 0, 0], [0, 5, 9]]])
+    tifffile.imwrite(tmp_path / "a.tif", pixels, photometric="rgb", extratags=[(42113, "s", 0, "0")])
+    picture = load_visible(tmp_path / "a.tif")
+    assert (picture.pixels.tolist(), picture.valid.tolist()) == (pixels.tolist(), [[False, True]])
 
 
 def test_chroma_noise_is_not_false_colour():
@@ -175,7 +182,7 @@ def test_luma_agrees_with_pillow():
 
 @pytest.mark.parametrize(("stem", "shape"), [("bmp/bench", (280, 280)), ("wrong_extension/street", (331, 371, 3))])
 def test_wild_pairs(data, stem, shape):
-    ir, vi = read_pair(data / f"wild/{stem}_ir.bmp", data / f"wild/{stem}_vi.bmp")
+    ir, vi = read_infrared(data / f"wild/{stem}_ir.bmp"), read_visible(data / f"wild/{stem}_vi.bmp")
     assert (ir.shape, vi.shape, ir.dtype, vi.dtype) == (shape[:2], shape, np.float32, np.float32)
 
 
@@ -198,17 +205,34 @@ def test_wild_radiometric_jpeg_gives_its_counts(data):
     assert_array_equal(read_infrared(data / "wild/false_colour/ax8.jpg"), counts)
 
 
-def test_wild_sizes_differ(data):
-    with pytest.raises(InputError, match=r"_ir\.jpg is 501x301 but .*_vi\.jpg is 1407x939"):
-        read_pair(*sorted((data / "wild/two_sizes").iterdir()))
-
-
-def test_only_a_reader_that_has_the_option_names_it():
+def test_false_colour_gives_its_brightness_in_the_files_own_units():
     coloured = noise(6, 7, 3)
-    with pytest.raises(InputError, match=r"false colour.*given first$"):
-        read_pair(coloured, coloured)
-    with pytest.raises(InputError, match="given first; --false-colour"):
-        infrared_samples(load(coloured, "ir"))
+    with pytest.raises(InputError, match="given first; false_colour=True"):
+        read_infrared(coloured)
+    assert_allclose(read_infrared(coloured, false_colour=True), luma(coloured / 255), atol=1e-6)
+    shown = read_infrared(coloured, false_colour=True, window=(0, 510))
+    assert_allclose(shown, luma(coloured / 510), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("source", "unit", "white"),
+    [
+        (np.uint8([[3, 9]]), "levels", 255),
+        (np.float32([[0.1, 0.9]]), "levels", 1),
+        (np.uint16([[3, 9]]), "counts", None),
+        (np.float32([[19, 36.6]]), "counts", None),  # nothing says that these are degrees
+        (Picture(np.float32([[0.1, 0.9]]), "degrees"), "degrees", None),
+        (Picture(np.uint16([[3, 9]]), white=4095), "levels", 4095),
+    ],
+)
+def test_the_unit_is_the_stated_one_or_follows_from_the_samples(source, unit, white):
+    picture = load_infrared(source)
+    assert (picture.unit, picture.white, picture.valid) == (unit, white, None)
+    assert picture.choose_window() == ((0, white) if white else tuple(picture.pixels[0]))
+
+
+def test_a_stated_white_scales_a_visible_picture():
+    assert_allclose(read_visible(Picture(np.uint16([[0, 819, 4095]]), white=4095)), [[0, 0.2, 1]])
 
 
 @pytest.mark.parametrize(
@@ -221,7 +245,7 @@ def test_only_a_reader_that_has_the_option_names_it():
 )
 def test_eight_bit_tiffs_as_mapping_tools_write_them(tmp_path, layout):
     tifffile.imwrite(tmp_path / "a.tif", pixels := noise(20, 30, 3), **layout)
-    assert_array_equal(load(tmp_path / "a.tif", "vi").pixels, pixels)
+    assert_array_equal(load_picture(tmp_path / "a.tif", "vi").pixels, pixels)
 
 
 def test_signed_bytes_do_not_wrap_around(tmp_path):

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
@@ -7,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from pyfuse.errors import InputError
 from pyfuse.io import read_infrared
-from pyfuse.io.thermal import apply_window, find_window, telemetry_rows, without_telemetry
+from pyfuse.io.thermal import apply_window, find_window, scene_rows, telemetry_rows
 
 
 @pytest.fixture
@@ -108,7 +109,7 @@ def test_telemetry_rows_do_not_move_the_window(drawn, rows, on_top, zeros):
     words[rng.random(words.shape) < zeros] = 0
     framed = np.vstack([words, scene] if on_top else [scene, words])
     assert find_window(framed) == find_window(scene)
-    assert_array_equal(without_telemetry(framed, scene.shape), scene)
+    assert_array_equal(framed[scene_rows(framed, scene.shape)], scene)
 
 
 @seeded
@@ -129,13 +130,32 @@ def test_the_window_follows_a_change_of_unit(drawn, gain, offset):
 def test_a_cold_sky_is_not_telemetry(scene):
     scene[:6] -= 5000
     assert telemetry_rows(scene) == (0, 0)
-    assert without_telemetry(scene, (118, 160)) is scene
+    assert scene_rows(scene, (118, 160)) == slice(None)
 
 
 def test_a_fixed_window_and_black_hot():
     raw = np.array([[10, 20, 25, 40, 90]], np.uint16)
     assert_allclose(apply_window(raw, (20, 40)), [[0, 0, 0.25, 1, 1]])
     assert_allclose(apply_window(raw, (20, 40), black_hot=True), [[1, 1, 0.75, 0, 0]])
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", "i4", "f4", "f8"])
+def test_a_tensor_is_windowed_like_its_array(dtype):
+    offset = 2**30 if dtype in ("i4", "f8") else 0  # past float32's whole numbers
+    raw = (np.array([[10, 20, 25, 40, 90, 30, 31]]) + offset).astype(dtype)
+    if raw.dtype.kind == "f":
+        raw[0, 5:] = np.nan, -np.inf
+    window, tensor = (20 + offset, 40 + offset), torch.tensor(raw)
+    assert_array_equal(apply_window(tensor, window, black_hot=True), apply_window(raw, window, black_hot=True))
+    assert_array_equal(tensor, raw)
+
+
+@pytest.mark.parametrize(
+    ("window", "cause"), [((20, 40), "ir: the window of 20 to 40 is far"), ((9, 1), "lower first")]
+)
+def test_a_window_that_cannot_be_meant_is_refused(scene, window, cause):
+    with pytest.raises(InputError, match=cause):
+        read_infrared(scene, window=window)
 
 
 @pytest.mark.parametrize("fill", [0, -9999, -3.4e38])

@@ -23,7 +23,7 @@ def test_only_earlier_results_are_replaced_unasked(tmp_path, suffix):
     write_image(path, PIXELS)
     OutputGuard().claim(path)
     Image.fromarray(PIXELS).save(path)
-    with pytest.raises(InputError, match="--overwrite"):
+    with pytest.raises(InputError, match="overwrite=True"):
         OutputGuard().claim(path)
     OutputGuard(overwrite=True).claim(path)
 
