@@ -70,7 +70,7 @@ def test_coloured_infrared_needs_its_option(run):
 def test_the_window_options_reach_the_pictures(run):
     args = *PAIR, "-o", "rig.json", "--points", "points.csv"
     previews = []
-    for flags in ([], ["--black-hot"], ["--window", "0", "1"]):
+    for flags in ([], ["--black-hot"], ["--window", "0", "10"]):
         assert run(*args, *flags)[0] == 0
         previews.append(np.asarray(Image.open("rig_preview.png"), int)[210:290, 1110:1190])  # a square of infrared
     plain, inverted, saturated = previews
