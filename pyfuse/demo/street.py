@@ -1,11 +1,18 @@
-"""The things in the street. Positions are metres: x to the right, y up, z away from the camera."""
+"""Paints a street for two cameras: every surface has a colour, a temperature and a glow.
 
+Positions in the street are metres: x to the right, y up, z away from the camera.
+"""
+
+from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
+from PIL import Image, ImageDraw
 
-from pyfuse.demo.canvas import HEIGHT, WIDTH, Canvas, Point, Surface
-
+WIDTH, HEIGHT = 640, 480
+OVERSAMPLING = 2  # Pillow draws shapes without anti-aliasing
 HORIZON = 262
 FOCAL_LENGTH = 520
 LAMP_HEIGHT = 4.8
@@ -18,14 +25,62 @@ _KERB, _FACADE = 4.0, 6.4
 _NEAR, _FAR = 3.0, 85.0
 _WALLS = [(150, 92, 72), (168, 152, 128), (118, 122, 130), (140, 104, 84), (176, 160, 146)]
 _ROOM_LIGHTS = [(235, 180, 95), (245, 205, 135), (200, 135, 70), (150, 185, 215)]
+
+Point = Sequence[float]
+Colour = tuple[int, int, int]
+
+
+class Surface(NamedTuple):
+    colour: Colour  # under white light
+    heat: int  # 0-255, as the thermal camera shows it
+    glow: Colour = (0, 0, 0)  # light of its own
+
+
 _IRON = Surface((44, 48, 52), 92)
+
+
+class Canvas:
+    """Coordinates are pixels of the finished picture."""
+
+    def __init__(self) -> None:
+        size = (WIDTH * OVERSAMPLING, HEIGHT * OVERSAMPLING)
+        self._layers = [Image.new(mode, size) for mode in ("RGB", "L", "RGB")]  # in the order of Surface
+        self._pens = [ImageDraw.Draw(layer) for layer in self._layers]
+
+    def polygon(self, surface: Surface, *points: Point) -> None:
+        for pen, ink in zip(self._pens, surface, strict=True):
+            pen.polygon([(x * OVERSAMPLING, y * OVERSAMPLING) for x, y in points], ink)
+
+    def ellipse(self, surface: Surface, centre: Point, rx: float, ry: float) -> None:
+        angles = np.linspace(0, 2 * np.pi, 24, endpoint=False)
+        self.polygon(surface, *np.column_stack([rx * np.cos(angles), ry * np.sin(angles)]) + centre)
+
+    def stroke(self, surface: Surface, *joints: Point) -> None:
+        """A rounded, tapering line through joints of (x, y, radius)."""
+        for (x0, y0, r0), (x1, y1, r1) in pairwise(joints):
+            nx, ny = np.array([y0 - y1, x1 - x0]) / np.hypot(x1 - x0, y1 - y0)
+            ends = ((x0, y0, r0), (x1, y1, r1), (x1, y1, -r1), (x0, y0, -r0))
+            self.polygon(surface, *((x + nx * r, y + ny * r) for x, y, r in ends))
+        for x, y, radius in joints:
+            self.ellipse(surface, (x, y), radius, radius)
+
+    def text(self, surface: Surface, centre: Point, text: str, size: float) -> None:
+        at = (centre[0] * OVERSAMPLING, centre[1] * OVERSAMPLING)
+        for pen, ink in zip(self._pens, surface, strict=True):
+            pen.text(at, text, ink, anchor="mm", font_size=size * OVERSAMPLING, stroke_width=1)
+
+    def layers(self) -> list[np.ndarray]:
+        """Colour (H, W, 3), heat (H, W) and glow (H, W, 3), in 0-1."""
+        return [np.asarray(layer.reduce(OVERSAMPLING), np.float32) / 255 for layer in self._layers]
 
 
 def project(x: float, y: float, z: float) -> tuple[float, float]:
     return WIDTH / 2 + FOCAL_LENGTH * x / z, HORIZON + FOCAL_LENGTH * (_EYE_HEIGHT - y) / z
 
 
-def paint_street(canvas: Canvas, rng: np.random.Generator) -> None:
+def paint(rng: np.random.Generator) -> list[np.ndarray]:
+    """The street's `Canvas.layers`, and the mask of the person in it."""
+    canvas, alone = Canvas(), Canvas()
     _paint_skyline(canvas, rng)
     _paint_road(canvas)
     for side in (-1, 1):
@@ -36,6 +91,9 @@ def paint_street(canvas: Canvas, rng: np.random.Generator) -> None:
     for x, z in LAMPS:
         _paint_lamp(canvas, x, z)
     _paint_car(canvas, *CAR)
+    _paint_walker(canvas)
+    _paint_walker(alone)
+    return [*canvas.layers(), alone.layers()[1] > 0.6]
 
 
 def _front(x0: float, x1: float, y0: float, y1: float, z: float) -> list[Point]:
@@ -69,11 +127,11 @@ def _paint_skyline(canvas: Canvas, rng: np.random.Generator) -> None:
 
 def _paint_road(canvas: Canvas) -> None:
     canvas.polygon(Surface((84, 84, 90), 66), *_floor(-30, 30, 0, _NEAR, 150))
-    paint = Surface((225, 222, 205), 63)  # plain to the eye, and nearly as warm as the asphalt
+    marking = Surface((225, 222, 205), 63)  # plain to the eye, and nearly as warm as the asphalt
     for z in np.arange(8.5, _FAR, 4.5):
-        canvas.polygon(paint, *_floor(-0.07, 0.07, 0, z, z + 2))
+        canvas.polygon(marking, *_floor(-0.07, 0.07, 0, z, z + 2))
     for x in np.arange(-3.7, 3.5, 1.0):
-        canvas.polygon(paint, *_floor(x, x + 0.5, 0, 4.4, 5.9))
+        canvas.polygon(marking, *_floor(x, x + 0.5, 0, 4.4, 5.9))
     for side in (-1, 1):
         canvas.polygon(Surface((140, 138, 132), 84), *_side(side * _KERB, 0, 0.13, _NEAR, _FAR))
         canvas.polygon(Surface((70, 68, 66), 66), *_floor(side * _KERB, side * _FACADE, 0.13, _NEAR, _FAR))
@@ -160,7 +218,7 @@ def _paint_car(canvas: Canvas, x: float, z: float) -> None:
     canvas.ellipse(Surface((90, 90, 90), 250), project(x + 0.52, 0.28, z), 4.5, 3)
 
 
-def paint_walker(canvas: Canvas) -> None:
+def _paint_walker(canvas: Canvas) -> None:
     """A person in mid-stride, crossing to the left. Skin shows warmest, and a loose coat coolest."""
     x, z = WALKER
 

@@ -5,8 +5,7 @@ from PIL import Image, ImageFilter
 
 from pyfuse import fuse
 from pyfuse.cli import main
-from pyfuse.demo import night_scene
-from pyfuse.demo.sheet import GAP
+from pyfuse.demo import GAP, night_scene
 
 
 class Brighter(torch.nn.Module):
