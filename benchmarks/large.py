@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from pyfuse.inference import fuse
-from pyfuse.inference.budget import VARIABLE
+from pyfuse.inference.forward import BUDGET_VARIABLE
 
 MOST_GIB = 4
 
@@ -46,7 +46,7 @@ def difference(model: str, megapixels: float) -> tuple[int, float]:
     """The largest in grey levels, and the share of samples that differ at all."""
     pair, results = scene(megapixels), []
     for mib in (2**20, max(round(8 * megapixels), 64)):
-        os.environ[VARIABLE] = str(mib)
+        os.environ[BUDGET_VARIABLE] = str(mib)
         results.append(fuse(*pair, model))
     gaps = np.maximum(*results) - np.minimum(*results)
     return int(gaps.max()), np.count_nonzero(gaps) / gaps.size

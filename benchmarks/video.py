@@ -14,8 +14,7 @@ import numpy as np
 from PIL import Image
 
 from pyfuse.demo import night_scene
-from pyfuse.inference import fuse_stream, fuse_video
-from pyfuse.inference.model import resolve_model
+from pyfuse.inference import Fuser, fuse_stream, fuse_video
 from pyfuse.io.video_write import VideoHeader, write_video
 
 SIZE, RATE = (640, 480), Fraction(30)
@@ -36,11 +35,11 @@ def write_pan(path: Path, picture: np.ndarray, frames: int) -> Path:
 
 def speed(model: str, ir: np.ndarray, vi: np.ndarray, frames: int) -> tuple[float, float]:
     """Frames a second, and milliseconds of CPU time a frame, from opening the files to closing the result."""
-    network = resolve_model(model)
+    Fuser(model)  # loads a shipped model before the clock starts
     with tempfile.TemporaryDirectory() as folder:
         clips = write_pan(Path(folder, "ir.mp4"), ir, frames), write_pan(Path(folder, "vi.mp4"), vi, frames)
         start, cpu_start = time.perf_counter(), time.process_time()
-        fuse_video(*clips, Path(folder, "fused.mp4"), network)
+        fuse_video(*clips, Path(folder, "fused.mp4"), model)
         return frames / (time.perf_counter() - start), 1000 * (time.process_time() - cpu_start) / frames
 
 

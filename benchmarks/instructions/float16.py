@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from pyfuse import load_model, use_backend
-from pyfuse.io import find_pairs, read_pair
-from pyfuse.io.colour import brightness
+from pyfuse.alignment import read_registered
+from pyfuse.io import find_pairs
+from pyfuse.io.picture import brightness
 from pyfuse.models import shipped_models
 
 from .emulation import emulating
@@ -20,7 +21,7 @@ FORMATS = ("float16", "tf32")
 
 def read_crop(ir: Path, vi: Path, side: int) -> Tensor:
     """The middle of a pair's infrared and visible brightness, (2, 1, 1, H, W)."""
-    infrared, visible = read_pair(ir, vi)
+    _, infrared, visible, _ = read_registered(ir, vi)
     top, left = (max(length - side, 0) // 2 for length in infrared.shape)
     planes = torch.stack([torch.from_numpy(infrared), torch.from_numpy(brightness(visible))])
     return planes[:, None, None, top : top + side, left : left + side].contiguous()

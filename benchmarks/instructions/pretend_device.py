@@ -94,7 +94,7 @@ def _note(kind: str, count: int = 1) -> None:
 def _calling_line() -> str:
     package = Path(pyfuse.__file__).parent
     for frame, line in traceback.walk_stack(None):
-        if (path := Path(frame.f_code.co_filename)).is_relative_to(package) and path.name != "transfer.py":
+        if (path := Path(frame.f_code.co_filename)).is_relative_to(package) and path.name != "devices.py":
             return f"{path.relative_to(package)}:{line}"
     return "the caller"
 

@@ -5,6 +5,7 @@ import gc
 import logging
 import sys
 import warnings
+from typing import Annotated
 
 import typer
 
@@ -18,6 +19,9 @@ from pyfuse.cli.options import with_flag_groups
 from pyfuse.cli.terminal import report
 from pyfuse.cli.train import train
 from pyfuse.errors import PyfuseError
+from pyfuse.user_code import import_code
+
+_PLUGIN_HELP = "First import this code, which registers your own readers or models. Repeatable."
 
 app = typer.Typer(
     help="Fuse infrared and visible pictures.",
@@ -29,6 +33,14 @@ app = typer.Typer(
 )
 for command in (fuse, align, train, evaluate, detect, export, models, demo, doctor):
     app.command("eval" if command is evaluate else None)(with_flag_groups(command))
+
+
+@app.callback()
+def _import_plugins(
+    plugins: Annotated[list[str] | None, typer.Option("--plugin", metavar="FILE_OR_MODULE", help=_PLUGIN_HELP)] = None,
+) -> None:
+    for name in plugins or ():
+        import_code(name)
 
 
 def main(args: list[str] | None = None) -> None:

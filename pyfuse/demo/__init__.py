@@ -4,8 +4,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from pyfuse.demo.scene import Scene, night_scene
-from pyfuse.inference.model import ModelSource
-from pyfuse.inference.pair import fuse
+from pyfuse.inference.fuser import PathLike, fuse
+from pyfuse.models import ModelSource
 
 __all__ = ["Scene", "demo_picture", "night_scene"]
 
@@ -13,7 +13,7 @@ GAP = 8
 _CAPTION_HEIGHT = 44
 
 
-def demo_picture(model: ModelSource = "bcmfifuse") -> np.ndarray:
+def demo_picture(model: ModelSource = "bcmfifuse", weights: PathLike | None = None) -> np.ndarray:
     """Fuse the night scene, and return the three captioned panels as one uint8 RGB picture.
 
     `model` and `weights` are as for `pyfuse.fuse`.
@@ -26,7 +26,7 @@ def demo_picture(model: ModelSource = "bcmfifuse") -> np.ndarray:
     panels = {
         "Visible: smoke hides a person": scene.vi,
         "Infrared: heat, but no colour or signs": scene.ir,
-        "Fused": fuse(scene.ir, scene.vi, model),
+        "Fused": fuse(scene.ir, scene.vi, model, weights=weights),
     }
     height, width = scene.ir.shape
     sheet = Image.new("RGB", (3 * (width + GAP) + GAP, GAP + height + _CAPTION_HEIGHT), "#16181d")

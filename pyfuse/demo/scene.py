@@ -18,7 +18,7 @@ class Scene(NamedTuple):
 
     >>> from pyfuse.demo import night_scene
     >>> ir, vi, figure = night_scene()
-    >>> bool(vi[figure].std() < ir[figure].std())
+    >>> bool(vi[figure].mean() < 128 < ir[figure].mean())
     True
     """
 

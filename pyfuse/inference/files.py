@@ -1,111 +1,160 @@
 """Fuse from disk to disk: one pair, or a folder with decoding and encoding in the background."""
 
-import os
+import hashlib
+import json
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from importlib.metadata import version
 from math import prod
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
+import torch
+
+from pyfuse.alignment import Alignment, Warp
+from pyfuse.distributed import Cluster
 from pyfuse.errors import InputError
-from pyfuse.inference.fingerprint import fingerprint, is_fresh, job_digest
-from pyfuse.inference.model import ModelSource, resolve_model
-from pyfuse.inference.options import FuseOptions
-from pyfuse.inference.pair import fuse_sources
-from pyfuse.inference.sources import Sources, read_sources
-from pyfuse.io import OutputGuard, Pair, Pairing, write_image
+from pyfuse.inference.fuser import FuseOptions, Fuser, PathLike
+from pyfuse.inference.replay import describe_layers
+from pyfuse.io import OutputGuard, Pair, Pairing, load_picture, write_image
 from pyfuse.io.metadata import Metadata, is_geotiff
-from pyfuse.io.ranks import Rank
-from pyfuse.io.write import check_format
+from pyfuse.io.picture import MAX_MEGAPIXELS
+from pyfuse.io.read import read_by_plugin
+from pyfuse.io.thermal import Window
+from pyfuse.io.write import check_format, result_mark
+from pyfuse.models import ModelSource
+from pyfuse.torch_private import has_global_hooks
 
 Outcome = tuple[Pair, InputError | OSError | None]
 
 _QUEUE_LENGTH = 2  # results waiting to be written
 _LARGE = 16_000_000  # pixels, past which a pair has the memory to itself
 _PAIR_ERRORS = (InputError, OSError)  # a broken backend would fail every pair, so it ends the job
+_FINGERPRINT_DIGITS = 32  # as EXIF's ImageUniqueID has
 
 
 class _Task(NamedTuple):
+    """A pair that has been read."""
+
+    fuse: Callable[[], np.ndarray]
+    pixels: int
     target: Path
+    metadata: Metadata
     fingerprint: str | None
-    sources: Sources
 
 
 def fuse_file(
-    ir: str | os.PathLike[str],
-    vi: str | os.PathLike[str] | None,
-    output: str | os.PathLike[str],
+    ir: PathLike,
+    vi: PathLike | None,
+    output: PathLike,
     model: ModelSource = "bcmfifuse",
     *,
     overwrite: bool = False,
     device: str = "auto",
-    **options: Any,
+    weights: PathLike | None = None,
+    window: Window | None = None,
+    black_hot: bool = False,
+    false_colour: bool = False,
+    thermal_alpha: bool = False,
+    align: bool | str = False,
+    alignment: Warp | PathLike | None = None,
+    stretch: bool = False,
+    style: str = "colour",
+    depth: int = 8,
+    strip_metadata: bool = False,
+    max_megapixels: float = MAX_MEGAPIXELS,
 ) -> None:
-    """Fuse two files, or one that holds both pictures, into `output`. `options` are the fields of `FuseOptions`.
+    """Fuses two files, or one that holds both pictures, into `output`, with the visible file's metadata.
 
-    Without `overwrite`, only an earlier result is replaced.
+    The suffix of `output` names the format. Without `overwrite`, only an earlier result is replaced, and an input
+    never is. The other arguments are those of `pyfuse.fuse`.
+
+    >>> from PIL import Image
+    >>> from pyfuse.inference import fuse_file
+    >>> Image.new("L", (4, 3), 200).save("ir.png")
+    >>> Image.new("RGB", (4, 3), (60, 50, 24)).save("vi.png")
+    >>> fuse_file("ir.png", "vi.png", "fused.png", "max")
+    >>> Image.open("fused.png").convert("RGB").getpixel((0, 0))
+    (210, 200, 174)
     """
-    chosen = FuseOptions(**options)
-    OutputGuard([Path(ir), Path(vi or ir)], overwrite=overwrite).claim(Path(output))
-    check_format(Path(output), chosen.depth)
-    network = resolve_model(model, device)
-    sources = read_sources(ir, vi, network, chosen)
-    metadata = _carried(sources, chosen)
-    write_image(output, fuse_sources(sources, network, chosen), metadata)
+    options, target = FuseOptions.among(locals()), Path(output)
+    OutputGuard([Path(ir), Path(vi or ir)], overwrite=overwrite).claim(target)
+    check_format(target, depth)
+    task = _read(Fuser(model, options, weights=weights, device=device), ir, vi, target, None)
+    write_image(target, task.fuse(), task.metadata)
 
 
 def fuse_folder(
     pairing: Pairing,
-    output: str | os.PathLike[str],
+    output: PathLike,
     model: ModelSource = "bcmfifuse",
     *,
-    overwrite: bool = False,
-    device: str = "auto",
     format: str | None = None,
     resume: bool = False,
     on_kept: Callable[[Pair], object] = lambda pair: None,
-    rank: Rank | None = None,
-    **options: Any,
+    cluster: Cluster | None = None,
+    overwrite: bool = False,
+    device: str = "auto",
+    weights: PathLike | None = None,
+    window: Window | None = None,
+    black_hot: bool = False,
+    false_colour: bool = False,
+    thermal_alpha: bool = False,
+    align: bool | str = False,
+    alignment: Warp | PathLike | None = None,
+    stretch: bool = False,
+    style: str = "colour",
+    depth: int = 8,
+    strip_metadata: bool = False,
+    max_megapixels: float = MAX_MEGAPIXELS,
 ) -> Iterator[Outcome]:
-    """Fuse each pair into `output`/NAME.`format`, and yield it with its error, or with None once it is on disk.
+    """Fuses each pair into `output`/NAME.`format`, and yields it with its error, or with None once it is on disk.
 
     The work happens as the iterator is consumed, and a bad pair does not stop the others. The default format is
     PNG, or TIFF for a GeoTIFF. `resume` keeps the results that the same inputs, model and options gave, and tells
-    `on_kept`. Only the pairs of `share_of(pairing, rank)` are fused. `options` are the fields of `FuseOptions`.
+    `on_kept`; what a user's own model, warp or reader made is always made again. With a `cluster`, only this rank's
+    share is fused. The other arguments are those of `fuse_file`.
+
+    >>> from PIL import Image
+    >>> from pyfuse.inference import fuse_folder
+    >>> from pyfuse.io import find_pairs
+    >>> for name in ("roof_ir.png", "roof_vi.png"):
+    ...     Image.new("L", (4, 3)).save(name)
+    >>> [(pair.name, error) for pair, error in fuse_folder(find_pairs("."), "out", "mean")]
+    [('roof', None)]
     """
-    folder, chosen = Path(output), FuseOptions(**options)
-    suffix = format and check_format(folder / f"NAME.{format.lstrip('.')}", chosen.depth)
+    options, folder = FuseOptions.among(locals()), Path(output)
+    suffix = format and check_format(folder / f"NAME.{format.lstrip('.')}", depth)
     _check_apart(pairing, {folder} | {(folder / pair.name).parent for pair in pairing.pairs})
-    network = resolve_model(model, device)
-    job = job_digest(network, chosen)
+    fuser = Fuser(model, options, weights=weights, device=device)
+    job = _job_digest(fuser)
     folder.mkdir(parents=True, exist_ok=True)
     guard = OutputGuard(pairing.files, overwrite=overwrite)
 
     def prepare(pair: Pair) -> _Task | None:
-        georeferenced = not chosen.strip_metadata and is_geotiff(pair.vi)
+        georeferenced = not strip_metadata and is_geotiff(pair.vi)
         target = folder / f"{pair.name}{suffix or ('.tif' if georeferenced else '.png')}"
         guard.claim(target)
-        mark = fingerprint(job, pair.ir, pair.vi) if job else None
-        if resume and mark and is_fresh(target, mark, chosen.max_megapixels):
+        fingerprint = _fingerprint(job, pair)
+        if resume and fingerprint and _is_fresh(target, fingerprint, max_megapixels):
             return None
-        return _Task(target, mark, read_sources(pair.ir, pair.vi, network, chosen))
+        return _read(fuser, pair.ir, pair.vi, target, fingerprint)
 
-    pairs = share_of(pairing, rank or Rank())
+    pairs = share_of(pairing, cluster or Cluster())
     reads: dict[int, Future[_Task | None]] = {}
     writes: deque[tuple[Pair, Future[None]]] = deque()
     with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
 
         def start(index: int) -> Future[None] | None:
-            """Fuse a pair and hand it to the writer. Its sources are freed on return."""
+            """Fuses a pair and hands it to the writer. Its sources are freed on return."""
             task = reads.pop(index).result() if index in reads else prepare(pairs[index])
             if task is None:
                 return None
-            if index + 1 < len(pairs) and prod(task.sources.vi.shape[:2]) < _LARGE:
+            if index + 1 < len(pairs) and task.pixels < _LARGE:
                 reads[index + 1] = reader.submit(prepare, pairs[index + 1])
-            metadata = _carried(task.sources, chosen)
-            fused = fuse_sources(task.sources, network, chosen)
-            return writer.submit(write_image, task.target, fused, metadata, task.fingerprint)
+            return writer.submit(write_image, task.target, task.fuse(), task.metadata, task.fingerprint)
 
         for index, pair in enumerate(pairs):
             try:
@@ -124,17 +173,19 @@ def fuse_folder(
             yield _outcome(*pending)
 
 
-def share_of(pairing: Pairing, rank: Rank) -> list[Pair]:
+def share_of(pairing: Pairing, cluster: Cluster) -> list[Pair]:
     """Pairs that would share an output fall to one rank, which refuses all but the first."""
-    names = set(rank.share(sorted({pair.name.casefold() for pair in pairing.pairs})))
+    names = set(cluster.share(sorted({pair.name.casefold() for pair in pairing.pairs})))
     return [pair for pair in pairing.pairs if pair.name.casefold() in names]
 
 
-def _carried(sources: Sources, options: FuseOptions) -> Metadata:
-    metadata = Metadata() if options.strip_metadata else sources.metadata()
+def _read(fuser: Fuser, ir: PathLike, vi: PathLike | None, target: Path, fingerprint: str | None) -> _Task:
+    pair = fuser.options.load(ir, vi)
+    metadata = Metadata() if fuser.options.strip_metadata else pair.vi.metadata()
     if metadata.geotiff and metadata.turned:
-        raise InputError(f"{sources.name}: turning the picture upright voids its GeoTIFF tags; use --strip-metadata")
-    return metadata
+        cause = "turning the picture upright voids its GeoTIFF tags"
+        raise InputError(cause, subject=pair.name, remedy="use {strip_metadata:True}")
+    return _Task(fuser.prepare(pair), prod(pair.vi.pixels.shape[:2]), target, metadata, fingerprint)
 
 
 def _check_apart(pairing: Pairing, output_folders: set[Path]) -> None:
@@ -142,7 +193,7 @@ def _check_apart(pairing: Pairing, output_folders: set[Path]) -> None:
     sources = {folder.resolve() for folder in {file.parent for file in pairing.files}}
     for folder in sorted(output_folders):
         if folder.resolve() in sources:
-            raise InputError(f"{folder}: holds input pictures; choose another output folder")
+            raise InputError("holds input pictures", subject=folder, remedy="choose another output folder")
 
 
 def _outcome(pair: Pair, write: Future[None]) -> Outcome:
@@ -157,3 +208,34 @@ def _detached(error: InputError | OSError) -> InputError | OSError:
     """A caller may keep every error, and a traceback would keep its pair's pixels."""
     error.__cause__ = error.__context__ = None
     return error.with_traceback(None)
+
+
+def _job_digest(fuser: Fuser) -> bytes | None:
+    """All but the inputs that decides a result. None if the user's code has a say, since that may change unseen."""
+    layers, alignment = describe_layers(fuser.model), fuser.options.alignment
+    if layers is None or has_global_hooks() or (alignment is not None and type(alignment) is not Alignment):
+        return None
+    settings = [version("pyfuse"), layers[0], vars(fuser.options) | {"max_megapixels": None}]
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=repr).encode())
+    for name, weights in fuser.model.state_dict().items():
+        digest.update(name.encode() + weights.cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes())
+    return digest.digest()
+
+
+def _fingerprint(job: bytes | None, pair: Pair) -> str | None:
+    """By content, since copies and restored backups change or keep a file's time at will."""
+    if job is None or read_by_plugin(pair.ir) or read_by_plugin(pair.vi):
+        return None
+    digest = hashlib.sha256(job)
+    for path in (pair.ir, pair.vi):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:_FINGERPRINT_DIGITS]
+
+
+def _is_fresh(result: Path, fingerprint: str, max_megapixels: float) -> bool:
+    """Whether `result` bears the fingerprint and is whole: a copy of it may have been cut short."""
+    try:
+        return result_mark(result) == fingerprint and bool(load_picture(result, "fused", max_megapixels=max_megapixels))
+    except InputError:
+        return False

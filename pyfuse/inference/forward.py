@@ -1,84 +1,81 @@
-"""One forward pass, whole if memory allows and in tiles if not."""
+"""A model's forward pass within a memory budget: whole if that allows, and in tiles if not."""
 
+import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from contextlib import contextmanager
+from functools import cache, partial
+from itertools import chain
+from pathlib import Path
 
+import psutil
 import torch
 from torch import Tensor, nn
 
+from pyfuse.devices import is_cuda
 from pyfuse.errors import InputError
-from pyfuse.inference.budget import graph_budget, memory_budget
-from pyfuse.inference.replay import Replay, replay_of
-from pyfuse.inference.tiles import Revise, least_pixels, run_tiled
-from pyfuse.models.base import Footprint, FusionModel
-from pyfuse.nn.attention import Settle
-from pyfuse.ops import cuda, current_backend
+from pyfuse.inference.tiles import Smooth, run_tiled
+from pyfuse.models import ModelSpec, split_output
+from pyfuse.nn.attention import StatisticsHook
+from pyfuse.ops import current_backend
 
+BUDGET_VARIABLE = "PYFUSE_MEMORY_MB"
+_MAX_CPU_BYTES = 4 << 30  # the machine has other work, however much is free now
+_MAX_GRAPH_BYTES = 1 << 30  # room for the default model at 1920x1080
 _TILES_IN_BUDGET = 8  # larger tiles are no faster, and whoever needs tiles holds large pictures as well
+_MIN_TILE_SIDE = 16
 _REFERENCE_EXCESS = 3  # plain PyTorch keeps padded copies and each branch's output
 _PICTURE_BYTES = 32  # of a pixel's sources and result, which outweigh a shrunk model's maps
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
-def forward(
-    model: nn.Module, ir: Tensor, vi: Tensor, revise: Revise | None = None, replay: Replay | None = None
-) -> Tensor:
-    """`model(ir, vi)` in eval mode, with the shape, type and device of `vi`. Its values are not yet `checked`.
+def forward(model: nn.Module, spec: ModelSpec, ir: Tensor, vi: Tensor, smooth: Smooth | None = None) -> Tensor:
+    """`forward_whole`, with the batch split and its pictures tiled as memory needs. `smooth` is for a batch of one."""
+    weight, pixels, min_pixels = first_weight(model), ir.numel(), ir[0].numel()
+    device = (ir if weight is None else weight).device
+    if spec.halo is not None:
+        min_pixels = max(4 * spec.halo, 4 * spec.stride, _MIN_TILE_SIDE) ** 2  # smaller tiles are nearly all overlap
+        pixels = max(int(memory_budget(device) / _bytes_per_pixel(spec, weight)), min_pixels)
 
-    `revise` is for single pictures. A graph would hold its state, so it comes with a `replay` of its own.
-    """
-    like = next(model.parameters(), ir)  # a caller's module stays on its device, in its precision
-    footprint = footprint_of(model)
-    pixel_bytes = _pixel_bytes(footprint, like) if footprint else 0
-    replays = footprint and ir.is_cuda and ir.device == like.device and ir.numel() * pixel_bytes <= graph_budget()
-    pixels = ir.numel()
-    if footprint and not replays:  # asking a GPU for its free memory is too slow for small passes, which just try
-        pixels = max(int(memory_budget(like.device) / pixel_bytes), least_pixels(footprint))
+    def run(ir: Tensor, vi: Tensor) -> Tensor:
+        if ir.numel() <= pixels:
+            return forward_whole(model, spec, ir, vi, smooth)
+        if len(ir) > 1:
+            count = max(pixels // ir[0].numel(), 1)
+            return torch.cat([*map(run, ir.split(count), vi.split(count))])
+        return run_tiled(partial(_call, model), ir, vi, spec, max(pixels // _TILES_IN_BUDGET, min_pixels), smooth)
+
     while True:
         try:
-            with evaluating(model):
-                if replays and pixels == ir.numel():
-                    return (replay or replay_of(model))(model, partial(_run_whole, model, revise=revise), ir, vi)
-                return _within(pixels, model, ir, vi, revise)
+            return run(ir, vi)
         except (MemoryError, RuntimeError) as error:
-            if not _is_out_of_memory(error):
+            # torch's CPU allocator raises a plain RuntimeError, which only its text tells from others.
+            if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)):
                 raise
             pixels = min(pixels, ir.numel()) // 2
-            if footprint is None or pixels < least_pixels(footprint):
-                advice = "" if like.is_cpu else "; choose the device 'cpu'"
-                size = f"{vi.shape[3]}x{vi.shape[2]}"
-                raise InputError(f"{size} pixels do not fit in the memory of {like.device}{advice}") from error
+            if pixels < min_pixels:
+                cause = f"{vi.shape[3]}x{vi.shape[2]} pixels do not fit in the memory of {device}"
+                raise InputError(cause, remedy="" if device.type == "cpu" else "try {device:'cpu'}") from error
 
 
-def footprint_of(model: nn.Module) -> Footprint | None:
-    return model.footprint() if isinstance(model, FusionModel) else None
+def forward_whole(model: nn.Module, spec: ModelSpec, ir: Tensor, vi: Tensor, smooth: Smooth | None = None) -> Tensor:
+    """The picture of `model(ir, vi)`, with the shape, type and device of `vi`. It never waits for a GPU."""
+    if smooth and spec.attention_rounds:
+        return _call(model, ir, vi, lambda block, compute: smooth(block, compute(None)))
+    return _call(model, ir, vi, None)
 
 
-def precision_for(model: nn.Module, eight_bit: bool) -> AbstractContextManager[object]:
-    """float16 for an 8-bit result of a model that is known to bear it, unless the user asks for true float32."""
-    if eight_bit and getattr(model, "fits_float16", False) and cuda.allows_tf32() and current_backend() != "reference":
-        return torch.autocast(next(model.parameters()).device.type, torch.float16, cache_enabled=False)
-    return nullcontext()
+def _call(model: nn.Module, ir: Tensor, vi: Tensor, hook: StatisticsHook | None) -> Tensor:
+    weight = first_weight(model)  # a caller's module stays on its device, in its precision
+    sources = [(x if weight is None else x.to(weight)).contiguous() for x in (ir, vi)]
+    fused, _ = split_output(model(*sources, statistics_hook=hook) if hook else model(*sources))
+    if fused.shape != vi.shape:
+        raise InputError(f"the model returned a shape of {tuple(fused.shape)}, not {tuple(vi.shape)}")
+    return fused.to(vi)
 
 
-def _pixel_bytes(footprint: Footprint, weights: Tensor) -> float:
-    plain = current_backend() == "reference" or (weights.dtype != torch.float32 and not weights.is_cuda)
-    return footprint.values * weights.element_size() * (_REFERENCE_EXCESS if plain else 1) + _PICTURE_BYTES
-
-
-def _run_whole(model: nn.Module, ir: Tensor, vi: Tensor, revise: Revise | None) -> Tensor:
-    """The bare pass, which never waits for a GPU."""
-    footprint = footprint_of(model) if revise else None
-    if revise and footprint and footprint.rounds:
-        return _run(model, ir, vi, lambda block, measure: revise(block, measure(None)))
-    return _run(model, ir, vi, None)
-
-
-def checked(fused: Tensor) -> Tensor:
-    """Refuses a result, or the sum of one, that is not finite. On a GPU this waits."""
-    if not fused.sum().isfinite():
-        raise InputError("the model returned NaN or infinity; its weights may have diverged")
-    return fused
+def first_weight(model: nn.Module) -> Tensor | None:
+    """A tensor with the model's device and precision, if it has any."""
+    return next((x for x in chain(model.parameters(), model.buffers()) if x.is_floating_point()), None)
 
 
 @contextmanager
@@ -94,27 +91,47 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = True
 
 
-def _within(pixels: int, model: nn.Module, ir: Tensor, vi: Tensor, revise: Revise | None) -> Tensor:
-    if ir.numel() <= pixels:
-        return _run_whole(model, ir, vi, revise)
-    if len(ir) > 1:
-        count = max(pixels // ir[0].numel(), 1)
-        parts = zip(ir.split(count), vi.split(count), strict=True)
-        return torch.cat([_within(pixels, model, *part, revise) for part in parts])
-    footprint = footprint_of(model)
-    assert footprint is not None
-    return run_tiled(lambda *tile: _run(model, *tile), ir, vi, footprint, pixels // _TILES_IN_BUDGET, revise)
+def fits_graph(spec: ModelSpec, weight: Tensor | None, pixels: int) -> bool:
+    """Whether a CUDA graph may hold the pass's memory. Asking a GPU how much is free is too slow for such passes."""
+    budget = min(_chosen_budget() or _MAX_GRAPH_BYTES, _MAX_GRAPH_BYTES)
+    return spec.halo is not None and pixels * _bytes_per_pixel(spec, weight) <= budget
 
 
-def _run(model: nn.Module, ir: Tensor, vi: Tensor, settle: Settle | None) -> Tensor:
-    like = next(model.parameters(), ir)
-    sources = ir.to(like).contiguous(), vi.to(like).contiguous()
-    fused = model(*sources, settle=settle) if settle else model(*sources)
-    if fused.shape != vi.shape:
-        raise InputError(f"the model returned a shape of {tuple(fused.shape)}, not {tuple(vi.shape)}")
-    return fused.to(vi)
+def memory_budget(device: torch.device) -> int:
+    """The bytes that a pass may take."""
+    if chosen := _chosen_budget():
+        return chosen
+    if is_cuda(device):
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return (torch.cuda.mem_get_info(device)[0] + cached) * 3 // 4
+    free = psutil.virtual_memory().available
+    if limit := _container_limit():
+        free = min(free, limit - psutil.Process().memory_info().rss)
+    return min(_MAX_CPU_BYTES, max(free, 0) // 2)
 
 
-def _is_out_of_memory(error: Exception) -> bool:
-    # torch's CPU allocator raises a plain RuntimeError.
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+def _bytes_per_pixel(spec: ModelSpec, weight: Tensor | None) -> float:
+    dtype, on_gpu = (torch.float32, False) if weight is None else (weight.dtype, weight.is_cuda)
+    plain = current_backend() == "reference" or (dtype != torch.float32 and not on_gpu)
+    return spec.values_per_pixel * dtype.itemsize * (_REFERENCE_EXCESS if plain else 1) + _PICTURE_BYTES
+
+
+def _chosen_budget() -> int | None:
+    if not (chosen := os.environ.get(BUDGET_VARIABLE)):
+        return None
+    if not chosen.isdecimal() or not int(chosen):
+        raise InputError(f"{BUDGET_VARIABLE} must be a whole number of MiB, not {chosen!r}")
+    return int(chosen) << 20
+
+
+@cache
+def _container_limit() -> int | None:
+    """The least limit of this process's control group and those above it, past which Linux kills the process."""
+    files: list[Path] = []
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        group = Path(path.lstrip("/"))
+        name = "memory.limit_in_bytes" if controllers else "memory.max"  # in versions 1 and 2
+        files += (_CGROUPS / controllers / folder / name for folder in (group, *group.parents))
+    limits = [file.read_text().strip() for file in files if file.is_file()]
+    return min((int(limit) for limit in limits if limit.isdecimal()), default=None)

@@ -1,21 +1,412 @@
-"""The one runner."""
+"""The one runner. Pictures, tensors and video frames all take this path: window, warp, model, `render`."""
+
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any, Self, overload
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
-from pyfuse.devices import as_tensor, upload
-from pyfuse.inference.model import ModelSource, resolve_model
-from pyfuse.inference.options import FuseOptions
-from pyfuse.inference.pair import fuse_decoded
+from pyfuse.alignment import Alignment, PairOptions, Registration, Warp, plan_registration
+from pyfuse.alignment.transform import resizing, size_of
+from pyfuse.devices import MAX_PINNED_BYTES, as_tensor, choose_device, download, is_cuda, upload
+from pyfuse.errors import InputError, about
+from pyfuse.inference.forward import evaluating, first_weight, fits_graph, forward, forward_whole
+from pyfuse.inference.render import STYLES, render, to_luma, to_unit
+from pyfuse.inference.replay import Replay, replay_of
+from pyfuse.inference.temporal import FrameStatistics, History
+from pyfuse.io import ImageSource, LoadedPair, Picture, load_infrared, load_visible
+from pyfuse.io.picture import MAX_MEGAPIXELS, is_unit_range
+from pyfuse.io.thermal import Window, apply_window
+from pyfuse.models import ModelSource, resolve_model, shipped_models, spec_of
+from pyfuse.ops import cuda, current_backend
+from pyfuse.ops.checks import as_batch
+
+PathLike = str | os.PathLike[str]
+Infrared = tuple[Tensor, Tensor | None]
+"""Infrared on the visible picture's pixels, as uint8 or 0-1 float32, and its coverage if it was warped."""
+
+_DEPTHS = {8: torch.uint8, 16: torch.uint16}
+_MAX_GPU_PIXELS = MAX_PINNED_BYTES // 4  # a larger pair stays on the host, which leaves the card to the model
+# Pixels of a GPU's infrared that come to the host. A thermal camera's whole frame gives the window that its array does.
+_PIXELS_TO_FIND_WINDOW, _PIXELS_TO_CHECK_WINDOW = 2**19, 2**12
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FuseOptions(PairOptions):
+    """The fields of `pyfuse.alignment.PairOptions`, and how to show the result. Each is the flag of the same name.
+
+    Attributes:
+        style: "colour" keeps the visible chroma, "grey" is the fused luma alone, and "thermal" shows heat as hue.
+        depth: 8 or 16 bits.
+        strip_metadata: Leave the visible file's EXIF, GPS position and GeoTIFF tags out of a written picture.
+
+    >>> from pyfuse.inference import FuseOptions
+    >>> FuseOptions(window=[20, 40], style="thermal").window
+    (20.0, 40.0)
+    """
+
+    style: str = "colour"
+    depth: int = 8
+    strip_metadata: bool = False
+
+    def __post_init__(self) -> None:
+        for name, allowed in (("style", STYLES), ("depth", tuple(_DEPTHS))):
+            if getattr(self, name) not in allowed:
+                raise InputError(f"{name} must be one of {', '.join(map(str, allowed))}, not {getattr(self, name)!r}")
+        super().__post_init__()
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> Self:
+        """The options among a function's arguments, which must include them all.
+
+        >>> from pyfuse.inference import FuseOptions
+        >>> FuseOptions.among(vars(FuseOptions(depth=16)) | {"output": "fused.png"}).depth
+        16
+        """
+        return cls(**{field.name: arguments[field.name] for field in fields(cls)})
 
 
 class Fuser:
+    """A model and its options, ready for many pairs. `model`, `weights` and `device` are as for `pyfuse.fuse`.
+
+    With `temporal`, the pairs are the frames of one stream: the thermal window and the model's statistics follow the
+    scene slowly, and start afresh at cuts. On a GPU, a stream may miss new layers or hooks after its first frame.
+
+    Attributes:
+        model: The module. A shipped one is shared with other callers, so do not change it.
+        device: Where the model runs.
+        options: The `FuseOptions`.
+
+    >>> import numpy as np
+    >>> from pyfuse.inference import FuseOptions, Fuser
+    >>> from pyfuse.io import load_pair
+    >>> fuser = Fuser("max", FuseOptions(window=(20, 40)))
+    >>> fuser(load_pair(np.array([[20.0, 40.0]]), np.array([[9, 9]], np.uint8))).tolist()
+    [[9, 255]]
+    """
+
     def __init__(
-        self, model: ModelSource = "bcmfifuse", options: FuseOptions | None = None, *, device: str = "auto"
+        self,
+        model: ModelSource = "bcmfifuse",
+        options: FuseOptions | None = None,
+        *,
+        weights: PathLike | None = None,
+        device: torch.device | str = "auto",
+        temporal: bool = False,
     ) -> None:
-        self.model, self.options = resolve_model(model, device), options or FuseOptions()
-        self.device = next(self.model.parameters(), torch.empty(0)).device
+        if isinstance(device, str):  # a caller's module without weights may still keep tensors on the CPU
+            device = _CPU if device == "auto" and isinstance(model, nn.Module) else choose_device(device)
+        self.model, self.options = resolve_model(model, weights, device), options or FuseOptions()
+        self._spec, self._weight = spec_of(self.model), first_weight(self.model)
+        self.device = device if self._weight is None else self._weight.device
+        self._history = History(self.options) if temporal else None
+        self._replay = Replay() if temporal else replay_of(self.model)  # a stream's graph holds its statistics
+        self._frozen = temporal or model in shipped_models()
+
+    def __call__(self, pair: LoadedPair) -> np.ndarray:
+        """The fused picture, as `pyfuse.fuse` gives it."""
+        return self.prepare(pair)()
+
+    def prepare(self, pair: LoadedPair, vi_window: Window | None = None) -> Callable[[], np.ndarray]:
+        """Chooses a pair's window and warp, and returns the rest of its work as a function, for another thread.
+
+        A stream's functions must all be called, and start in order. `vi_window` is black and white, if `pair.vi` is
+        a video's 8-bit luma plane; the result then has those too.
+
+        >>> import numpy as np
+        >>> from pyfuse.inference import Fuser
+        >>> from pyfuse.io import load_pair
+        >>> white, dark = np.full((1, 1), 255, np.uint8), np.full((1, 1), 16, np.uint8)
+        >>> finish = Fuser("max").prepare(load_pair(white, dark), vi_window=(16, 235))
+        >>> finish().tolist()
+        [[235]]
+        """
+        name, samples, vi, frame = pair.name, pair.ir.pixels, self._visible(pair.vi), None
+        if self._history:
+            plan, frame = self._history.next_frame(pair, vi_window)
+        else:
+            plan = plan_registration(pair, self.options)
+        register: Callable[[Tensor, tuple[int, ...]], Infrared]
+        if samples.dtype in (np.uint8, np.uint16):  # these travel to a GPU as they are
+            ir, register = as_tensor(samples, samples.dtype), partial(_register, plan)
+        else:
+            ir, register = as_tensor(apply_window(samples[plan.rows], plan.window, black_hot=plan.black_hot)), plan.lay
+
+        def finish() -> np.ndarray:
+            with closing(frame) if frame else nullcontext(), about(name):
+                device = self._device_for(ir, vi)
+                return self._array(lambda: register(upload(ir, device), vi.shape[2:]), vi, vi_window, frame)
+
+        return finish
 
     def fuse_registered(self, ir: np.ndarray, vi: np.ndarray, coverage: np.ndarray | None = None) -> np.ndarray:
-        planes = [None if x is None else upload(as_tensor(x.copy()), self.device) for x in (ir, coverage)]
-        return fuse_decoded(lambda: planes, vi, self.model, self.options.style, self.options.dtype)
+        """The picture for what `pyfuse.alignment.read_registered` gave. Only the style and the depth apply.
+
+        >>> import numpy as np
+        >>> from pyfuse.inference import Fuser
+        >>> ir, coverage = np.ones((1, 2), np.float32), np.array([[1, 0]], np.float32)
+        >>> Fuser("max").fuse_registered(ir, np.zeros((1, 2), np.uint8), coverage).tolist()
+        [[255, 0]]
+        """
+        if ir.shape != vi.shape[:2] or (coverage is not None and coverage.shape != ir.shape):
+            raise InputError(f"a registered pair has one size, but ir is {ir.shape} and vi is {vi.shape}")
+        infrared, visible = as_tensor(ir).clone(), self._visible(Picture(vi))  # a model may write over its input
+        device = self._device_for(infrared, visible)
+        covered = None if coverage is None else upload(as_tensor(coverage), device)
+        return self._array(lambda: (upload(infrared, device), covered), visible)
+
+    def fuse_tensors(self, ir: Tensor, vi: Tensor) -> Tensor:
+        """Fuses (H, W), (C, H, W) or (N, C, H, W) tensors on their device, into the shape and type of `vi`.
+
+        >>> import torch
+        >>> from pyfuse.inference import FuseOptions, Fuser
+        >>> Fuser("max", FuseOptions(black_hot=True)).fuse_tensors(torch.tensor([[0.25]]), torch.zeros(1, 1))
+        tensor([[0.7500]])
+        """
+        if self.options.depth != FuseOptions.depth:
+            raise InputError("tensors give a result of the type of vi", remedy="leave out {depth}")
+        if self._history:
+            raise InputError("a stream's frames are arrays, PIL images or paths, not tensors")
+        infrared, visible = as_batch(ir.detach(), "ir"), as_batch(vi.detach(), "vi")
+        if len(infrared) != len(visible):
+            raise InputError(f"ir is {tuple(ir.shape)} but vi is {tuple(vi.shape)}; the batches must agree")
+        if ir.device != vi.device:
+            raise InputError(f"ir is on {ir.device} but vi is on {vi.device}")
+        if vi.dtype != torch.uint16 and not _is_finished(visible):
+            for batch in visible.split(1):
+                load_visible(_on_host(batch))  # which says what is wrong with it
+        visible = visible.clamp(0, 1) if vi.is_floating_point() else visible
+        with about("ir and vi"):
+            picture, total = self._run(*_register_batch(infrared, visible, self.options), visible, vi.dtype)
+            _check_finite(total)
+        if vi.is_contiguous():
+            picture = picture.contiguous()
+        return picture[0, 0] if vi.ndim == 2 and picture.shape[1] == 1 else picture if vi.ndim == 4 else picture[0]
+
+    def show_visible(self, vi: Picture) -> np.ndarray:
+        """For a frame that has no infrared: the visible picture, in the shape and type of this style's results.
+
+        >>> import numpy as np
+        >>> from pyfuse.inference import FuseOptions, Fuser
+        >>> from pyfuse.io import load_visible
+        >>> Fuser("max", FuseOptions(depth=16)).show_visible(load_visible(np.array([[1]], np.uint8))).tolist()
+        [[257]]
+        """
+        nothing = torch.zeros(1, 1, *vi.pixels.shape[:2])
+        style, dtype = self.options.style, _DEPTHS[self.options.depth]
+        return _as_array(render(nothing, self._visible(vi), nothing, nothing, style, dtype))
+
+    def _visible(self, vi: Picture) -> Tensor:
+        pixels = vi.pixels
+        if self._history and vi.stored_in_colour and pixels.ndim == 2:
+            pixels = np.dstack([pixels] * 3)  # a black frame is read as grey, but must come out like the others
+        return as_tensor(pixels, np.float64 if pixels.itemsize > 8 else pixels.dtype.newbyteorder("="))
+
+    def _device_for(self, ir: Tensor, vi: Tensor) -> torch.device:
+        small = max(ir.numel(), vi.shape[2] * vi.shape[3]) <= _MAX_GPU_PIXELS
+        return self.device if small and is_cuda(self.device) else _CPU
+
+    def _array(
+        self,
+        infrared: Callable[[], Infrared],
+        vi: Tensor,
+        vi_window: Window | None = None,
+        frame: FrameStatistics | None = None,
+    ) -> np.ndarray:
+        """`_run`, with the visible picture and the result on the host. It waits once for a GPU."""
+        try:
+            ir, coverage = infrared()
+            results = self._run(ir, coverage, upload(vi, ir.device), _DEPTHS[self.options.depth], vi_window, frame)
+        except torch.OutOfMemoryError as error:
+            raise InputError("the pictures do not fit in the GPU's memory", remedy="try {device:'cpu'}") from error
+        picture, total = download(*results)
+        _check_finite(total)
+        return _as_array(picture).copy() if ir.is_cuda else _as_array(picture)  # the copy gives pinned memory back
+
+    def _run(
+        self,
+        ir: Tensor,
+        coverage: Tensor | None,
+        vi: Tensor,
+        dtype: torch.dtype,
+        vi_window: Window | None = None,
+        frame: FrameStatistics | None = None,
+    ) -> Sequence[Tensor]:
+        """The picture, and the sum of the model's output, which tells whether that is finite. Nothing here waits."""
+        model, spec, style = self.model, self._spec, self.options.style
+
+        def source(vi: Tensor) -> Tensor:
+            if vi_window:
+                return apply_window(vi, vi_window)
+            return to_unit(vi.expand(-1, 3, -1, -1)) if spec.channels == 3 else to_luma(vi)
+
+        @torch.no_grad()
+        def run(whole: bool, ir: Tensor, vi: Tensor, coverage: Tensor | None, at_cut: Tensor | None) -> list[Tensor]:
+            ir = to_luma(ir) if ir.dtype == torch.uint8 else ir
+            smooth = partial(frame.smooth, at_cut) if frame and at_cut is not None else None
+            with evaluating(model), self._precision(dtype):
+                fused = (forward_whole if whole else forward)(model, spec, ir, source(vi), smooth)
+            total = fused.sum()
+            if vi_window:
+                black, white = vi_window
+                fused = fused.clamp(0, 1).mul_((white - black) / 255).add_(black / 255)
+            return [render(ir, vi, fused, coverage, style, dtype), total]
+
+        inputs = ir, vi, coverage, torch.full((), frame.at_cut, device=self.device) if frame else None
+        if ir.is_cuda and ir.device == self.device and fits_graph(spec, self._weight, ir.numel()):
+            with suppress(torch.OutOfMemoryError):  # tiles may still fit
+                return self._replay(partial(run, True), inputs, (style, dtype, vi_window), model, self._frozen)
+        return run(False, *inputs)
+
+    def _precision(self, dtype: torch.dtype) -> AbstractContextManager[object]:
+        """float16 for an 8-bit result of a model that is known to bear it, unless the user asks for true float32."""
+        allowed = dtype == torch.uint8 and self._spec.float16 and is_cuda(self.device)
+        if allowed and cuda.allows_tf32() and current_backend() != "reference":
+            return torch.autocast(self.device.type, torch.float16, cache_enabled=False)
+        return nullcontext()
+
+
+def _register(plan: Registration, raw: Tensor, vi_shape: tuple[int, ...]) -> Infrared:
+    """`plan.apply`, but that an 8-bit picture is left for one native kernel to scale."""
+    if raw.dtype != torch.uint8 or plan[:3] != (slice(None), (0, 255), False):
+        return plan.apply(raw, vi_shape)
+    return plan.lay(to_luma(raw), vi_shape) if plan.warp else (raw, None)
+
+
+def _register_batch(ir: Tensor, vi: Tensor, options: PairOptions) -> Infrared:
+    """Each infrared picture by the rules for arrays, on its device. At most their statistics need the host."""
+    finished = ir.shape[1] == 1 and _is_finished(ir)
+    changed = options.window or options.black_hot or options.align or options.alignment is not None
+    if finished and not changed and ir.shape[2:] == vi.shape[2:]:
+        return ir.float().clamp(0, 1) if ir.is_floating_point() else ir, None
+    registered = [
+        _plan(raw, visible, finished, options).apply(raw if raw.shape[1] == 1 else to_luma(raw.float()), vi.shape[2:])
+        for raw, visible in zip(ir.split(1), vi.split(1), strict=True)
+    ]
+    coverages = [coverage for _, coverage in registered if coverage is not None]  # the options warp all or none
+    return torch.cat([plane for plane, _ in registered]), torch.cat(coverages) if coverages else None
+
+
+def _plan(ir: Tensor, vi: Tensor, finished: bool, options: PairOptions) -> Registration:
+    """`plan_registration` for one pair of tensors. It copies them whole only to compare them, or to find telemetry."""
+    ir_size, vi_size = size_of(ir.shape[2:]), size_of(vi.shape[2:])
+    resized = ir_size != vi_size and options.alignment is None
+    if options.align or (resized and not (options.stretch and finished)):
+        visible = np.broadcast_to(np.uint8(0), vi.shape[2:]) if options.stretch else _on_host(vi)
+        return plan_registration(options.load(_on_host(ir), visible), options)
+    window: Window = (0, 1 if ir.is_floating_point() else 255)
+    if options.window or not finished:
+        pixels = _PIXELS_TO_CHECK_WINDOW if options.window else _PIXELS_TO_FIND_WINDOW
+        step = 1 if ir.is_cpu else math.ceil(math.sqrt(math.prod(ir_size) / pixels))
+        sample = load_infrared(_on_host(ir[..., ::step, ::step]), false_colour=options.false_colour)
+        window = sample.choose_window(options.window)
+    warp = Alignment(resizing(ir_size, vi_size), ir_size, vi_size) if resized else options.alignment
+    return Registration(slice(None), window, options.black_hot, warp if callable(warp) else None)
+
+
+def _is_finished(batch: Tensor) -> bool:
+    """Whether these are uint8 or 0-1 pictures, and not raw data. For floats, this waits for a GPU."""
+    if batch.is_floating_point():
+        return is_unit_range(*torch.stack(batch.aminmax()).tolist())
+    return batch.dtype == torch.uint8
+
+
+def _on_host(picture: Tensor) -> np.ndarray:
+    return _as_array((picture.float() if picture.dtype == torch.bfloat16 else picture).cpu())  # NumPy has no bfloat16
+
+
+def _as_array(picture: Tensor) -> np.ndarray:
+    """(1, C, H, W) as (H, W, C), or as (H, W) if it is grey."""
+    planes = picture.numpy()[0]
+    return planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0)
+
+
+def _check_finite(total: Tensor) -> None:
+    if not math.isfinite(total.item()):
+        raise InputError("the model returned NaN or infinity; its weights may have diverged")
+
+
+# fmt: off
+@overload
+def fuse(
+    ir: ImageSource, vi: ImageSource | None = ..., model: ModelSource = ..., device: str = ..., *,
+    weights: PathLike | None = ..., window: Window | None = ..., black_hot: bool = ..., false_colour: bool = ...,
+    thermal_alpha: bool = ..., align: bool | str = ..., alignment: Warp | PathLike | None = ..., stretch: bool = ...,
+    style: str = ..., depth: int = ..., strip_metadata: bool = ..., max_megapixels: float = ...,
+) -> np.ndarray: ...
+@overload
+def fuse(
+    ir: Tensor, vi: Tensor, model: ModelSource = ..., *,
+    weights: PathLike | None = ..., window: Window | None = ..., black_hot: bool = ..., false_colour: bool = ...,
+    align: bool | str = ..., alignment: Warp | PathLike | None = ..., stretch: bool = ..., style: str = ...,
+) -> Tensor: ...
+# fmt: on
+def fuse(
+    ir: ImageSource | Tensor,
+    vi: ImageSource | Tensor | None = None,
+    model: ModelSource = "bcmfifuse",
+    device: str = "auto",
+    *,
+    weights: PathLike | None = None,
+    window: Window | None = None,
+    black_hot: bool = False,
+    false_colour: bool = False,
+    thermal_alpha: bool = False,
+    align: bool | str = False,
+    alignment: Warp | PathLike | None = None,
+    stretch: bool = False,
+    style: str = "colour",
+    depth: int = 8,
+    strip_metadata: bool = False,
+    max_megapixels: float = MAX_MEGAPIXELS,
+) -> np.ndarray | Tensor:
+    """Fuses an infrared and a visible picture of one view, or a FLIR or MFNet file that holds both.
+
+    The model fuses the infrared with the visible luma, Y = 0.299 R + 0.587 G + 0.114 B. The change in Y is then added
+    to R, G and B, which keeps the chroma, and the result is rounded once. Unusable input raises InputError.
+
+    Args:
+        ir: A path, a PIL image, an (H, W) or (H, W, C) array, or an (H, W), (C, H, W) or (N, C, H, W) tensor. Infrared
+            that is neither uint8 nor floats in 0-1 is raw data, and is windowed.
+        vi: The visible picture in the same forms: RGB or grey, as uint8, uint16 or floats in 0-1.
+        model: An `nn.Module`, or what `pyfuse.load_model` takes: a name, a checkpoint, "file.py:Class",
+            "package.module:factory", or a .pt2 or .onnx file.
+        device: Where a model that is given by name or path runs; "auto" is a GPU if there is one. For tensors it runs
+            on their device, and a module stays on its own.
+        weights: A file of weights, for a model that is given as code.
+        window: The infrared values shown as black and white, in the file's own units.
+        black_hot: The infrared is dark where it is hot, so it is inverted.
+        false_colour: Take the brightness of coloured infrared as its intensity.
+        thermal_alpha: A lone picture's fourth channel is thermal, however it looks.
+        align: Estimate the alignment: True, or the `kind` for `pyfuse.alignment.estimate_alignment`.
+        alignment: An `Alignment`, the path of its JSON, or any other `pyfuse.alignment.Warp`.
+        stretch: Both pictures show one view, whatever their shapes.
+        style: "colour", "grey", or "thermal", in which hue shows heat and brightness the fused detail.
+        depth: 8 or 16 bits.
+        strip_metadata: Leave the visible file's metadata out of a written picture. An array has none in any case.
+        max_megapixels: Larger files are refused.
+
+    Returns:
+        A uint8 or uint16 array of the visible size: (H, W, 3) if `vi` has colour, else (H, W). Tensors give a tensor
+        with the shape, type and device of `vi`. The "grey" style always has one channel, and "thermal" three.
+
+    >>> import pyfuse
+    >>> from pyfuse.demo import night_scene
+    >>> ir, vi, person = night_scene()
+    >>> fused = pyfuse.fuse(ir, vi, "bcmfifuse-lite")
+    >>> fused.shape, bool(fused[person].mean() > vi[person].mean() + 30)  # the person shows through the smoke
+    ((480, 640, 3), True)
+    """
+    options = FuseOptions.among(locals())
+    if isinstance(ir, Tensor) and isinstance(vi, Tensor):
+        return Fuser(model, options, weights=weights, device=vi.device).fuse_tensors(ir, vi)
+    if isinstance(ir, Tensor) or isinstance(vi, Tensor):
+        raise InputError("ir and vi must both be tensors, or neither")
+    return Fuser(model, options, weights=weights, device=device).prepare(options.load(ir, vi))()

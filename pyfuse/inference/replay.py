@@ -1,8 +1,9 @@
-"""Replays a forward pass as a CUDA graph. At video sizes, launching its kernels takes longer than running them."""
+"""Replays a pass as a CUDA graph. At video sizes, launching its kernels takes longer than running them."""
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from threading import Lock
 from typing import Any
@@ -10,14 +11,14 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import _has_any_global_hook
 
-from pyfuse.nn.hooks import hooked
 from pyfuse.ops import cuda, current_backend
+from pyfuse.torch_private import has_global_hooks, has_hooks, own_buffers, own_modules, own_parameters
 
-VARIABLE = "PYFUSE_CUDA_GRAPHS"
+GRAPHS_VARIABLE = "PYFUSE_CUDA_GRAPHS"
 
-Run = Callable[[Tensor, Tensor], Tensor]
+Run = Callable[..., Sequence[Tensor]]
+Inputs = Sequence[Tensor | None]
 
 _FIRST_REPEATS = 3  # a capture costs as much as several passes, which a pair or two would not repay
 _PACKAGES = ("pyfuse.nn.", "pyfuse.models.")
@@ -25,6 +26,27 @@ _TORCH_LAYERS = (nn.ModuleList, nn.Sequential, nn.Identity, nn.BatchNorm2d)
 _SETTING_TYPES = (bool, int, float, dict, type(None))
 _BASE_ATTRIBUTES = frozenset(vars(nn.Module()))
 _capturing = Lock()  # torch allows a process one capture at a time
+_replays: "WeakKeyDictionary[nn.Module, Replay]" = WeakKeyDictionary()
+
+
+def describe_layers(model: nn.Module) -> tuple[list[Any], list[Tensor]] | None:
+    """Each layer's type and settings, and their tensors. None if the model runs code that is not pyfuse's."""
+    layers, settings, tensors = [model], [], []
+    for layer in layers:
+        kind, attributes = type(layer), vars(layer)
+        own = {name: attributes[name] for name in attributes.keys() - _BASE_ATTRIBUTES}
+        known = kind in _TORCH_LAYERS or kind.__module__.startswith(_PACKAGES)
+        if not known or has_hooks(layer) or not all(isinstance(value, _SETTING_TYPES) for value in own.values()):
+            return None
+        settings.append((kind, own))
+        tensors += (x for x in chain(own_parameters(layer).values(), own_buffers(layer).values()) if x is not None)
+        layers += (child for child in own_modules(layer).values() if child is not None)
+    return settings, tensors
+
+
+def replay_of(model: nn.Module) -> "Replay":
+    """The `Replay` for a model's single pictures, which lives as long as the model."""
+    return _replays.get(model) or _replays.setdefault(model, Replay())
 
 
 class Replay:
@@ -33,103 +55,93 @@ class Replay:
     def __init__(self) -> None:
         self._lock = Lock()
         self._graph: _Graph | None = None
-        self._captured: list[Any] | None = None
-        self._latest: list[Any] | None = None
+        self._layers: list[Any] | None = None
+        self._captured: list[Any] = []
+        self._latest: list[Any] = []
         self._repeats, self._repeats_needed = 0, _FIRST_REPEATS
 
-    def __call__(self, model: nn.Module, run: Run, ir: Tensor, vi: Tensor) -> Tensor:
-        """`run(ir, vi)`, which calls `model` in eval mode. Any other state that it has must stay in its tensors."""
-        conditions = _conditions(model, ir, vi)
-        if conditions is None:
-            return run(ir, vi)
+    def __call__(self, run: Run, inputs: Inputs, settings: object, model: nn.Module, frozen: bool) -> Sequence[Tensor]:
+        """`run(*inputs)`, which may depend on nothing but `settings`, `model`, and state that it keeps in tensors.
+
+        Looking for changes to the model takes longer than a small pass, so a `frozen` one is looked at only once.
+        """
+        if not (frozen and self._layers):
+            self._layers = _layer_conditions(model)
+        layers = self._layers
+        if layers is None or has_global_hooks() or os.environ.get(GRAPHS_VARIABLE) == "0":
+            return run(*inputs)  # a replay would skip the caller's code
+        conditions = [settings, layers, *_call_conditions(inputs)]
         with self._lock:
             self._repeats = self._repeats + 1 if conditions == self._latest else 1
             self._latest = conditions
             if self._graph and conditions == self._captured:
-                return self._graph.replay(ir, vi)
+                return self._graph.replay(inputs)
             if self._repeats >= self._repeats_needed:
                 self._repeats_needed *= 2  # or sizes that come in short runs would be captured for ever
                 self._graph = None  # which frees its memory for the next
-                self._graph, fused = _capture(run, ir, vi)
+                self._graph, results = _capture(run, inputs, model)
                 self._captured = conditions
-                return fused
-        return run(ir, vi)
+                return results
+        return run(*inputs)
 
 
-_replays: WeakKeyDictionary[nn.Module, Replay] = WeakKeyDictionary()
+def _layer_conditions(model: nn.Module) -> list[Any] | None:
+    """A graph reads weights where they lie. So it follows a change of their values, but not of their addresses."""
+    if (described := describe_layers(model)) is None:
+        return None
+    return [described[0], [(x.data_ptr(), x.dtype, x.stride()) for x in described[1]]]
 
 
-def replay_of(model: nn.Module) -> Replay:
-    """The one for single pictures, which lives as long as the model."""
-    return _replays.setdefault(model, Replay())
+def _call_conditions(inputs: Inputs) -> list[Any]:
+    device = next(x.device for x in inputs if x is not None)
+    return [
+        [x if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in inputs],
+        (current_backend(), cuda.allows_tf32()),
+        (torch.is_autocast_enabled(device.type), torch.get_autocast_dtype(device.type)),
+        torch.cuda.current_stream(device).cuda_stream,  # only one stream keeps replays in order
+        torch.is_inference_mode_enabled(),  # only that mode may write to tensors that were made in it
+    ]
 
 
+@dataclass(eq=False)
 class _Graph:
-    def __init__(self, graph: torch.cuda.CUDAGraph, sources: tuple[Tensor, Tensor], fused: Tensor) -> None:
-        self._graph, self._sources, self._fused = graph, sources, fused
+    graph: torch.cuda.CUDAGraph
+    inputs: Inputs
+    outputs: Sequence[Tensor]
+    weights: list[Tensor]  # kept so that the graph never reads freed memory
 
-    def replay(self, *sources: Tensor) -> Tensor:
-        for fixed, source in zip(self._sources, sources, strict=True):
-            fixed.copy_(source)
-        self._graph.replay()
-        return self._fused.clone()
+    def replay(self, inputs: Inputs) -> list[Tensor]:
+        for static, given in zip(self.inputs, inputs, strict=True):
+            if static is not None and given is not None:
+                static.copy_(given)
+        self.graph.replay()
+        return [output.clone() for output in self.outputs]
 
 
-def _capture(run: Run, ir: Tensor, vi: Tensor) -> tuple[_Graph | None, Tensor]:
-    """The graph, unless its capture fails, and the result. A capture computes nothing, so `run` takes effect once."""
-    kind = ir.device.type
+def _capture(run: Run, inputs: Inputs, model: nn.Module) -> tuple[_Graph | None, Sequence[Tensor]]:
+    """The graph, unless its capture fails, and the results. A capture computes nothing, so `run` takes effect once."""
+    device = next(x.device for x in inputs if x is not None)
+    kind, static = device.type, [x if x is None else x.clone() for x in inputs]
     # Autocast frees the weights in its cache when the caller's block ends, and the graph would go on reading them.
     uncached = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), False)
-    sources, result = (ir.clone(), vi.clone()), torch.empty_like(vi)
-    with _capturing, torch.cuda.device(ir.device), uncached:
+    with _capturing, torch.cuda.device(device), uncached:
         graph, main, side = torch.cuda.CUDAGraph(), torch.cuda.current_stream(), torch.cuda.Stream()
         side.wait_stream(main)
-        with torch.cuda.stream(side):
-            try:
-                # This also sets up what torch's libraries keep for each thread and stream, which a capture may not.
-                result.copy_(run(*sources))
-            finally:
-                main.wait_stream(side)
-            try:
-                # The caller's other threads may be using the GPU meanwhile.
-                with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
-                    fused = run(*sources)
-            except torch.OutOfMemoryError:
-                return None, result
-            except RuntimeError as error:
-                message = f"pyfuse could not capture a CUDA graph ({error}); {VARIABLE}=0 makes it do without them"
-                warnings.warn(message, stacklevel=2)
-                return None, result
-    return _Graph(graph, sources, fused), result
-
-
-def _conditions(model: nn.Module, ir: Tensor, vi: Tensor) -> list[Any] | None:
-    """All that a graph depends on, or None if the pass runs a caller's code, which a replay would skip.
-
-    A graph reads weights where they lie. So it follows a change of their values, but not of their addresses.
-    """
-    if os.environ.get(VARIABLE) == "0" or _has_any_global_hook():
-        return None
-    kind = ir.device.type
-    found: list[Any] = [(x.shape, x.dtype, x.device) for x in (ir, vi)]
-    found += [current_backend(), cuda.allows_tf32(), torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)]
-    # Only one stream keeps replays in order, and only inference mode may write to tensors that were made in it.
-    found += [torch.cuda.current_stream(ir.device).cuda_stream, torch.is_inference_mode_enabled()]
-    layers: list[Any] = [model]
-    for layer in layers:
-        attributes, layer_type = vars(layer), type(layer)
-        if hooked(layer) or not (layer_type in _TORCH_LAYERS or layer_type.__module__.startswith(_PACKAGES)):
-            return None
-        for name in attributes.keys() - _BASE_ATTRIBUTES:
-            if not isinstance(attributes[name], _SETTING_TYPES):
-                return None
-            found.append(attributes[name])
-        tensors = chain(layer._parameters.values(), layer._buffers.values())
-        found += [
-            id(layer),
-            layer_type,
-            layer.training,
-            *((x.data_ptr(), x.dtype, x.stride()) for x in tensors if x is not None),
-        ]
-        layers += [child for child in layer._modules.values() if child is not None]
-    return found
+        try:
+            # This also sets up what torch's libraries keep for each thread and stream, which a capture may not.
+            with torch.cuda.stream(side):
+                results = run(*static)
+        finally:
+            main.wait_stream(side)
+        results = [x.clone() for x in results]  # torch would reuse the side stream's memory without waiting for main
+        try:
+            # The caller's other threads may be using the GPU meanwhile.
+            with torch.cuda.stream(side), torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+                outputs = run(*static)
+        except torch.OutOfMemoryError:
+            return None, results
+        except RuntimeError as error:
+            message = f"pyfuse could not capture a CUDA graph ({error}); {GRAPHS_VARIABLE}=0 makes it do without them"
+            warnings.warn(message, stacklevel=2)
+            return None, results
+    return _Graph(graph, static, outputs, [x.detach() for x in chain(model.parameters(), model.buffers())]), results

@@ -1,88 +1,140 @@
-"""Fuse two videos or frame folders into a video, with decoding and encoding in the background."""
+"""Fuses frames without flicker: as they come, or from file to file with the codecs in the background."""
 
 import math
-import os
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
 
-from pyfuse.errors import InputError
+from pyfuse.alignment import Alignment, Warp
+from pyfuse.errors import InputError, Note
 from pyfuse.inference.forward import evaluating
-from pyfuse.inference.model import ModelSource, resolve_model
-from pyfuse.inference.options import FuseOptions
-from pyfuse.inference.stream import StreamFuser
-from pyfuse.io import OutputGuard
+from pyfuse.inference.fuser import FuseOptions, Fuser, PathLike
+from pyfuse.io import ImageSource, OutputGuard, Picture, load_visible
+from pyfuse.io.footage import match_frames, open_footage
 from pyfuse.io.metadata import SOFTWARE
+from pyfuse.io.picture import MAX_MEGAPIXELS
+from pyfuse.io.thermal import Window
 from pyfuse.io.video import Colour, Frame, Yuv
-from pyfuse.io.video_matching import match_frames
-from pyfuse.io.video_pairs import open_footage
 from pyfuse.io.video_write import Write, codec_for, is_fused_video, write_video
-from pyfuse.models import BCMFIFuse
+from pyfuse.models import BCMFIFuse, ModelSource, spec_of
 
 _QUEUE_LENGTH = 3  # frames decoded ahead, and frames on their way to the encoder
 
 
 class VideoSummary(NamedTuple):
+    """What `fuse_video` did."""
+
     frames: int
     """How many were written."""
-    problems: list[str]
+    problems: list[Note]
     """A line for each file or long stretch of the visible video that has no partner."""
-    notes: list[str]
+    notes: list[Note]
     """The same for stretches as short as any two cameras leave."""
 
 
+def fuse_stream(
+    pairs: Iterable[tuple[ImageSource, ImageSource]],
+    model: ModelSource = "bcmfifuse",
+    device: str = "auto",
+    *,
+    weights: PathLike | None = None,
+    window: Window | None = None,
+    black_hot: bool = False,
+    false_colour: bool = False,
+    thermal_alpha: bool = False,
+    align: bool | str = False,
+    alignment: Warp | PathLike | None = None,
+    stretch: bool = False,
+    style: str = "colour",
+    depth: int = 8,
+    strip_metadata: bool = False,
+    max_megapixels: float = MAX_MEGAPIXELS,
+) -> Iterator[np.ndarray]:
+    """Yields a new fused array for each (ir, vi), before asking for the next.
+
+    Frames are arrays, PIL images or paths, and the other arguments are those of `pyfuse.fuse`. The thermal window and
+    the model's statistics follow the scene slowly, and start afresh at cuts. Nothing of a frame is kept, so a camera
+    may reuse its buffers.
+
+    >>> import numpy as np
+    >>> from pyfuse.inference import fuse_stream
+    >>> dark = np.zeros((6, 8), np.uint8)
+    >>> [int(frame.max()) for frame in fuse_stream([(dark + 10, dark), (dark + 20, dark)], "mean")]
+    [5, 10]
+    """
+    fuser = Fuser(model, FuseOptions.among(locals()), weights=weights, device=device, temporal=True)
+    return (fuser(fuser.options.load(ir, vi)) for ir, vi in pairs)
+
+
 def fuse_video(
-    ir: str | os.PathLike[str],
-    vi: str | os.PathLike[str],
-    output: str | os.PathLike[str],
+    ir: PathLike,
+    vi: PathLike,
+    output: PathLike,
     model: ModelSource = "bcmfifuse",
     *,
     fps: float | None = None,
     ir_offset: float = 0,
     mute: bool = False,
+    progress: Callable[[int, int | None], object] | None = None,
     overwrite: bool = False,
     device: str = "auto",
-    progress: Callable[[int, int | None], object] | None = None,
-    **options: Any,
+    weights: PathLike | None = None,
+    window: Window | None = None,
+    black_hot: bool = False,
+    false_colour: bool = False,
+    thermal_alpha: bool = False,
+    align: bool | str = False,
+    alignment: Warp | PathLike | None = None,
+    stretch: bool = False,
+    style: str = "colour",
+    depth: int = 8,
+    strip_metadata: bool = False,
+    max_megapixels: float = MAX_MEGAPIXELS,
 ) -> VideoSummary:
-    """Fuse each visible frame with the infrared frame nearest in time. Either source may be a folder of frames.
+    """Fuses each visible frame with the infrared frame nearest in time. Either source may be a folder of frames.
 
     `fps` is the rate of folders, and `ir_offset` the seconds to add to the infrared's timestamps. `mute` leaves out
     the visible video's sound. `progress` is told the number of frames done and, if known, the number expected. Without
-    `overwrite`, only an earlier result is replaced. `options` are the fields of `FuseOptions`.
+    `overwrite`, only an earlier result is replaced. The other arguments are those of `pyfuse.fuse`.
+
+    It returns `(frames, problems, notes)`: the number written, and a line for each long or short stretch of the
+    visible video that has no partner.
+
+    >>> from pathlib import Path
+    >>> from PIL import Image
+    >>> from pyfuse.inference import fuse_video
+    >>> for frame in map(Path, ["ir/1.png", "ir/2.png", "vi/1.png", "vi/2.png"]):
+    ...     frame.parent.mkdir(exist_ok=True)
+    ...     Image.new("L", (16, 16)).save(frame)
+    >>> fuse_video("ir", "vi", "fused.mp4", "mean", fps=25)
+    VideoSummary(frames=2, problems=[], notes=[])
     """
-    ir, vi, output, chosen = Path(ir), Path(vi), Path(output), FuseOptions(**options)
-    codec_for(output, chosen.depth)
+    options, ir, vi, output = FuseOptions.among(locals()), Path(ir), Path(vi), Path(output)
+    codec_for(output, depth)
     if fps is not None and not 0.001 <= fps <= 1000:
-        raise InputError(f"fps must be from 0.001 to 1000, not {fps}")
+        raise InputError(f"the frame rate is {fps}", remedy="{fps} must be from 0.001 to 1000")
     if not math.isfinite(ir_offset):
-        raise InputError(f"ir-offset must be a number of seconds, not {ir_offset}")
-    network = resolve_model(model, device)
-    fuser, count = StreamFuser(network, chosen), 0
+        raise InputError(f"the offset is {ir_offset}", remedy="{ir_offset} must be a number of seconds")
+    fuser, count = Fuser(model, options, weights=weights, device=device, temporal=True), 0
+    rate = None if fps is None else Fraction(fps).limit_denominator(1001)
+    offset = Fraction(ir_offset).limit_denominator(10**6)
+    luma_only = (style, depth, spec_of(fuser.model).channels) == ("colour", 8, 1)
     with ExitStack() as stack:
         footage = stack.enter_context(
-            open_footage(
-                ir,
-                vi,
-                rate=None if fps is None else Fraction(fps).limit_denominator(1001),
-                ir_offset=Fraction(ir_offset).limit_denominator(10**6),
-                keep_yuv=(chosen.style, chosen.depth, getattr(network, "channels", 1)) == ("colour", 8, 1),
-                max_megapixels=chosen.max_megapixels,
-            )
+            open_footage(ir, vi, rate=rate, ir_offset=offset, keep_yuv=luma_only, max_megapixels=max_megapixels)
         )
         OutputGuard(footage.files, overwrite=overwrite or is_fused_video(output)).check(output, SOFTWARE)
-        header = footage.header._replace(colour=Colour()) if chosen.style == "thermal" else footage.header
-        write = stack.enter_context(write_video(output, header, chosen.depth, None if mute or vi.is_dir() else vi))
-        stack.enter_context(evaluating(network))
-        lanes = stack.enter_context(_sharing_cores(network))
+        header = footage.header._replace(colour=Colour()) if style == "thermal" else footage.header
+        write = stack.enter_context(write_video(output, header, depth, None if mute or vi.is_dir() else vi))
+        stack.enter_context(evaluating(fuser.model))  # once, since frames may overlap
+        lanes = stack.enter_context(_sharing_cores(fuser))
         # Entered last, so that the threads have stopped before their files close.
         ir_reader, vi_reader, fusers, writer = (stack.enter_context(ThreadPoolExecutor(n)) for n in (1, 1, lanes, 1))
         frames = _read_ahead(footage.ir, ir_reader), _read_ahead(footage.vi, vi_reader)
@@ -99,14 +151,17 @@ def fuse_video(
     return VideoSummary(count, footage.problems, footage.notes)
 
 
-def _prepare(fuser: StreamFuser, ir: Frame | None, vi: Frame, name: str) -> Callable[[], np.ndarray | Yuv]:
+def _prepare(fuser: Fuser, ir: Frame | None, vi: Frame, name: str) -> Callable[[], np.ndarray | Yuv]:
     visible = vi.picture
     if ir is None:
-        return lambda: visible if isinstance(visible, Yuv) else fuser.visible_alone(visible)
-    assert not isinstance(ir.picture, Yuv)
-    if isinstance(visible, Yuv):
-        return fuser.prepare_luma(ir.picture, visible, name)
-    return fuser.prepare(ir.picture, visible)
+        return lambda: visible if isinstance(visible, Yuv) else fuser.show_visible(load_visible(visible))
+    assert isinstance(ir.picture, Picture)
+    if isinstance(visible, Picture):
+        return fuser.prepare(fuser.options.load(ir.picture, visible))
+    black, span = visible.levels
+    pair = fuser.options.load(ir.picture, Picture(visible.y, name=name))
+    fuse_luma = fuser.prepare(pair, None if visible.full_range else (black, black + span))
+    return lambda: visible._replace(y=fuse_luma())
 
 
 def _read_ahead(frames: Iterator[Frame], reader: ThreadPoolExecutor) -> Iterator[Frame]:
@@ -121,15 +176,16 @@ def _write_when_done(write: Write, fused: Future, visible: Frame) -> None:
 
 
 @contextmanager
-def _sharing_cores(model: nn.Module) -> Iterator[int]:
-    """Yield how many frames to fuse at once.
+def _sharing_cores(fuser: Fuser) -> Iterator[int]:
+    """Yields how many frames to fuse at once.
 
     OpenMP's threads spin between kernels, and all wait for any one that a codec has displaced. A shrunk model's
     kernels are too short to bear that, so it runs two frames at once, each on half the threads.
     """
-    threads = torch.get_num_threads()
-    light = isinstance(model, BCMFIFuse) and model.shrink > 1 and next(model.parameters()).is_cpu
-    lanes = min(threads, 2) if light else 1
+    threads, model = torch.get_num_threads(), fuser.model
+    light = isinstance(model, BCMFIFuse) and model.shrink > 1 and fuser.device.type == "cpu"
+    unordered = isinstance(fuser.options.alignment, Alignment | None)  # a user's warp may remember earlier frames
+    lanes = min(threads, 2) if light and unordered else 1
     torch.set_num_threads(threads // lanes)
     try:
         yield lanes

@@ -1,16 +1,10 @@
 import numpy as np
 import pytest
-import torch
 from PIL import Image, ImageFilter
 
 from pyfuse import fuse
 from pyfuse.cli import main
 from pyfuse.demo import GAP, night_scene
-
-
-class Brighter(torch.nn.Module):
-    def forward(self, ir, vi):
-        return torch.maximum(ir, vi)
 
 
 def contrast(pixels, figure):
@@ -28,13 +22,11 @@ def test_only_the_infrared_shows_the_figure():
 
 def test_demo_writes_the_three_side_by_side(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("pyfuse.inference.model.load_model", lambda name: Brighter())
-    (tmp_path / "brighter").touch()
     with pytest.raises(SystemExit, match="0"):
-        main(["demo", "--model", "brighter"])
+        main(["demo", "--model", "max"])
     scene = night_scene()
     sheet = np.asarray(Image.open("pyfuse-demo.png"))[GAP : GAP + len(scene.ir), GAP:]
     vi, ir, fused = (panel[:, :-GAP] for panel in np.hsplit(sheet, 3))
     np.testing.assert_array_equal(vi, scene.vi)
     np.testing.assert_array_equal(ir[..., 0], scene.ir)
-    np.testing.assert_array_equal(fused, fuse(scene.ir, scene.vi, Brighter()))
+    np.testing.assert_array_equal(fused, fuse(scene.ir, scene.vi, "max"))

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 
 from pyfuse.cli import main
@@ -14,23 +13,17 @@ from pyfuse.cli import main
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
 
 
-class Brighter(torch.nn.Module):
-    def forward(self, ir, vi):
-        return torch.maximum(ir, vi)
-
-
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
     """Run `pyfuse fuse` in a folder with the pairs a and b; return its exit status and error lines."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("pyfuse.inference.model.load_model", lambda name: Brighter())
-    Path("brighter").touch()
+    Path("empty").touch()
     for name in ("a", "b"):
         add_pair(f"ir/{name}.png", f"vi/{name}.png")
 
-    def run(*args):
+    def run(*args, model="max", before=()):
         with pytest.raises(SystemExit) as stop:
-            main(["fuse", *map(str, args), "--model", "brighter"])
+            main([*before, "fuse", *map(str, args), "--model", model])
         return stop.value.code, capsys.readouterr().err.splitlines()
 
     return run
@@ -81,7 +74,7 @@ def test_split(run):
         ("ir/a.png vi -o o.png", "ir/a.png: is a file"),
         ("ir vi/a.png -o out", "vi/a.png: not a folder"),
         ("ir -o out", "ir: no pairs found"),
-        ("brighter vi/a.png -o o.png", "brighter: not an image"),
+        ("empty vi/a.png -o o.png", "empty: not an image"),
         ("vi/a.png ir/a.png -o o.png", "vi/a.png: the infrared picture is in colour"),
         ("ir/a.png vi/a.png -o o.xyz", "o.xyz: the output's name must end in"),
         ("ir/a.png vi/a.png -o o.jpg --depth 16", "o.jpg: only PNG and TIFF"),

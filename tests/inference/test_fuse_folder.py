@@ -6,10 +6,9 @@ import torch
 from PIL import Image
 from torch import nn
 
+from pyfuse.distributed import Cluster
 from pyfuse.inference import files, fuse_folder
-from pyfuse.inference.sources import read_sources
 from pyfuse.io import find_pairs
-from pyfuse.io.ranks import Rank
 from pyfuse.models import BCMFIFuse
 
 COUNT = 20
@@ -29,8 +28,8 @@ def pairing(tmp_path):
 
 
 def test_few_pairs_are_in_flight_and_each_lands_under_its_name(pairing, tmp_path, monkeypatch):
-    reads = []
-    monkeypatch.setattr(files, "read_sources", lambda *args: reads.append(args) or read_sources(*args))
+    reads, read = [], files._read
+    monkeypatch.setattr(files, "_read", lambda *args: reads.append(args) or read(*args))
     for done, (pair, error) in enumerate(fuse_folder(pairing, tmp_path / "out", Infrared())):
         assert error is None
         assert len(reads) - done <= 5
@@ -123,7 +122,9 @@ def test_resume_never_vouches_for_a_foreign_module(resume):
 
 def test_ranks_share_the_pairs_and_still_notice_a_common_output(pairing, tmp_path):
     pairing.pairs[1] = pairing.pairs[1]._replace(name="00")
-    shares = [dict(fuse_folder(pairing, tmp_path / "out", Infrared(), rank=Rank(number, 3))) for number in range(3)]
+    shares = [
+        dict(fuse_folder(pairing, tmp_path / "out", Infrared(), cluster=Cluster(number, 3))) for number in range(3)
+    ]
     assert sorted(pair for share in shares for pair in share) == sorted(pairing.pairs)
     assert all(len(share) >= 6 for share in shares)
     assert "another pair" in str(shares[0][pairing.pairs[1]])

@@ -96,7 +96,7 @@ def test_a_geotiff_stays_one_in_a_folder(tmp_path, layout, dtype):
 def test_a_turned_geotiff_is_never_misplaced(tmp_path):
     source, output = tmp_path / "a.tif", tmp_path / "out.tif"
     tifffile.imwrite(source, PIXELS[..., 0], extratags=[*GEOTIFF, (Base.Orientation, "H", 1, 3)])
-    with pytest.raises(InputError, match="--strip-metadata"):
+    with pytest.raises(InputError, match="strip_metadata=True"):
         fuse_file(source, source, output, Visible())
     fuse_file(source, source, output, Visible(), strip_metadata=True)
     with tifffile.TiffFile(output) as result:

@@ -7,12 +7,12 @@ from torch import nn
 from torch.testing import assert_close
 
 from pyfuse import fuse
+from pyfuse.alignment import Alignment, plan_registration
 from pyfuse.demo import night_scene
 from pyfuse.errors import InputError
 from pyfuse.inference import FuseOptions, fuse_stream
-from pyfuse.inference.alignment import Alignment
-from pyfuse.inference.registration import choose_alignment
-from pyfuse.io import luma
+from pyfuse.io import load_pair, luma
+from pyfuse.models import ModelSpec
 
 RNG = np.random.default_rng(0)
 IR = RNG.integers(256, size=(12, 17), dtype=np.uint8)
@@ -22,7 +22,7 @@ VI = RNG.integers(256, size=(12, 17, 3), dtype=np.uint8)
 class Rule(nn.Module):
     def __init__(self, rule, channels=1):
         super().__init__()
-        self.forward, self.channels = rule, channels
+        self.forward, self.fusion_spec = rule, ModelSpec(channels)
 
 
 BLEND = Rule(lambda ir, vi: 0.37 * ir + 0.63 * vi)
@@ -93,16 +93,6 @@ def test_a_module_runs_in_eval_mode_and_is_left_as_it_was():
     assert [module.training for module in model.modules()] == [True, True, False]
 
 
-def test_names_load_once_and_checkpoints_every_time(monkeypatch, tmp_path):
-    loads = []
-    monkeypatch.setattr("pyfuse.inference.model.load_model", lambda name: loads.append(name) or BLEND)
-    name, checkpoint = tmp_path.name, tmp_path / "last.safetensors"
-    checkpoint.touch()
-    for model in (name, name, checkpoint, str(checkpoint)):
-        fuse(IR, VI, model)
-    assert loads == [name, str(checkpoint), str(checkpoint)]
-
-
 @pytest.mark.parametrize("ir", [IR, IR.astype(np.uint16) + 9000, IR * 0.1 - 5, np.dstack([IR] * 3)])
 def test_tensors_follow_the_rules_for_arrays(ir):
     assert_close(fuse(channels_first(ir), channels_first(VI), BLEND), channels_first(fuse(ir, VI, BLEND)))
@@ -125,7 +115,7 @@ def test_a_colour_batch_equals_its_frames():
 @pytest.mark.parametrize(
     ("ir", "vi", "cause"),
     [
-        (IR[:5], VI, "ir and vi: 17x5 and 17x12 have different aspect ratios; --align .* --stretch"),
+        (IR[:5], VI, "ir and vi: 17x5 and 17x12 have different aspect ratios; align=True .* stretch=True"),
         (torch.zeros(4, 4), np.zeros((4, 4)), "both be tensors"),
         (torch.zeros(4, 4), torch.zeros(4, 5), "aspect ratios"),
         (torch.zeros(1, 1, 4, 4), torch.zeros(2, 1, 4, 4), "must agree"),
@@ -185,7 +175,7 @@ def test_equal_shapes_do_not_hide_different_views():
     height, width = scene.ir.shape
     same, narrower = scene.ir[::2, ::2], scene.ir[height // 8 : -height // 8, width // 8 : -width // 8]
     assert fuse(same, scene.vi, INFRARED).shape == scene.vi.shape
-    with pytest.raises(InputError, match=r"different fields of view.*--align"):
+    with pytest.raises(InputError, match=r"different fields of view.*align=True"):
         fuse(narrower, scene.vi, INFRARED)
     middle = np.s_[height // 4 : -height // 4, width // 4 : -width // 4]
     aligned = fuse(narrower, scene.vi, INFRARED, align=True, style="grey")
@@ -194,10 +184,8 @@ def test_equal_shapes_do_not_hide_different_views():
 
 @pytest.mark.parametrize(("error", "left"), [(12, 0), (150, 150)])
 def test_a_cameras_record_is_corrected_only_by_what_parallax_explains(error, left):
-    scene = night_scene()
-    recorded = np.array([[1.0, 0, error], [0, 1, 0], [0, 0, 1]])
-    chosen = choose_alignment(np.float32(scene.ir / 255), scene.vi, FuseOptions(), recorded)
-    assert chosen.matrix[0, 2] == pytest.approx(left, abs=2)
+    pair = load_pair(*night_scene()[:2])._replace(placement=np.array([[1.0, 0, error], [0, 1, 0], [0, 0, 1]]))
+    assert plan_registration(pair, FuseOptions()).warp.matrix[0, 2] == pytest.approx(left, abs=2)
 
 
 @pytest.mark.parametrize("rows", [1, 5])
@@ -242,7 +230,7 @@ def test_tensors_take_options(options):
         ({"depth": 12}, "8, 16"),
         ({"max_megapixels": 0}, "above 0"),
         ({"align": True, "stretch": True}, "only one of"),
-        ({"alignment": np.eye(3)}, "an Alignment or a path"),
+        ({"alignment": np.eye(3)}, "an Alignment, a Warp or a path"),
     ],
 )
 def test_unusable_options(options, cause):
@@ -253,6 +241,6 @@ def test_unusable_options(options, cause):
 def test_a_window_in_degrees_is_refused_for_counts():
     counts = IR + np.uint16(16000)
     for run in (fuse, lambda ir, vi, model, window: next(fuse_stream([(ir, vi)], model, window=window))):
-        with pytest.raises(InputError, match=r"ir and vi: the window of 20 to 40 .* start at 160"):
+        with pytest.raises(InputError, match=r"ir: the window of 20 to 40 .* start at 160"):
             run(counts, VI, INFRARED, window=(20, 40))
     assert not fuse(counts, IR, INFRARED, window=(30000, 30100)).any()  # nothing is hot, which is no error

@@ -11,18 +11,18 @@ from torch.nn.utils import prune
 
 from benchmarks.instructions.float16 import errors, read_crop
 from pyfuse import fuse, load_model, use_backend
+from pyfuse.alignment import Alignment
 from pyfuse.demo import night_scene
 from pyfuse.errors import InputError
-from pyfuse.inference import fuse_stream, fuse_video, levels, replay, sources
-from pyfuse.inference.alignment import Alignment
-from pyfuse.inference.model import FLOAT16_MODELS, resolve_model
-from pyfuse.models import BCMFIFuse, save_model, shipped_models
+from pyfuse.inference import Fuser, fuse_stream, fuse_video, fuser, replay
+from pyfuse.models import BCMFIFuse, save_model, shipped_models, spec_of
 from tests.ops.targets import skipping_if_unavailable, tf32
 
 IR, VI = (np.ascontiguousarray(picture[::8, ::8]) for picture in night_scene()[:2])
 HEIGHT, WIDTH = IR.shape
 SMALL = IR[::2, ::2].copy()
 RIG = Alignment([[1.7, 0.1, 3], [-0.1, 1.7, 6], [0, 0, 1]], SMALL.shape[::-1], (WIDTH, HEIGHT))
+FLOAT16_MODELS = ("bcmfifuse", "two-branch-gan")
 WARM = 4  # passes, of which the last is a replay
 
 
@@ -128,7 +128,7 @@ def test_float16_is_for_eight_bit_results_of_known_weights(cuda_device, tmp_path
     assert type_of_maps(tmp_path / "own.safetensors") == type_of_maps(load_model().to(cuda_device)) == torch.float32
     with tf32(False):
         assert type_of_maps() == torch.float32
-    assert {name for name in shipped_models() if resolve_model(name, cuda_device).fits_float16} == {*FLOAT16_MODELS}
+    assert {name for name in shipped_models() if spec_of(Fuser(name).model).float16} == {*FLOAT16_MODELS}
 
 
 @pytest.mark.parametrize("name", FLOAT16_MODELS)
@@ -181,7 +181,7 @@ def test_a_change_to_the_model_shows_at_once(own_model, replays, monkeypatch, ch
     assert replays
     change(own_model)
     after = fuse(IR, VI, own_model)
-    monkeypatch.setenv(replay.VARIABLE, "0")
+    monkeypatch.setenv(replay.GRAPHS_VARIABLE, "0")
     assert gap(after, fuse(IR, VI, own_model)) == 0
     assert gap(after, before) > 3
 
@@ -193,7 +193,7 @@ def test_hooks_run_on_every_frame(own_model):
 
 
 def test_the_variable_turns_graphs_off(own_model, replays, monkeypatch):
-    monkeypatch.setenv(replay.VARIABLE, "0")
+    monkeypatch.setenv(replay.GRAPHS_VARIABLE, "0")
     list(fuse_stream(moving(WARM), own_model))
     assert not replays
 
@@ -280,7 +280,7 @@ def test_a_card_with_no_room_for_the_pictures_is_named(cuda_device, monkeypatch)
     def full(*arguments):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(levels, "upload", full)
+    monkeypatch.setattr(fuser, "upload", full)
     with pytest.raises(InputError, match="ir and vi: the pictures do not fit in the GPU's memory"):
         fuse(IR, VI, device=str(cuda_device))
 
@@ -291,7 +291,7 @@ def test_a_pair_too_large_for_memory_is_tiled_without_a_graph(cuda_device, repla
     whole = fuse(ir, vi, "two-branch-gan", "cpu")
     monkeypatch.setenv("PYFUSE_MEMORY_MB", "1")
     if on_host:
-        monkeypatch.setattr(sources, "_MOST_GPU_PIXELS", 0)
+        monkeypatch.setattr(fuser, "_MAX_GPU_PIXELS", 0)
     assert max(gap(fuse(ir, vi, "two-branch-gan", str(cuda_device)), whole) for _ in range(WARM)) <= 1
     assert not replays
 

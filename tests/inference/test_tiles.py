@@ -5,11 +5,9 @@ import torch
 import torch.nn.functional as F
 
 from pyfuse.errors import InputError
-from pyfuse.inference import budget
-from pyfuse.inference.model import run_model
+from pyfuse.inference import forward, fuse
 from pyfuse.inference.tiles import plan_tiles
-from pyfuse.models import BCMFIFuse, TwoBranchGenerator
-from pyfuse.models.base import Footprint
+from pyfuse.models import BCMFIFuse, ModelSpec, TwoBranchGenerator, spec_of
 
 CPU = torch.device("cpu")
 MODELS = {
@@ -45,6 +43,10 @@ def scene(size, channels=1, batch=1):
     return (shade * torch.rand_like(shade)).split([1, channels], 1)
 
 
+def run_model(model, ir, vi):
+    return fuse(ir, vi, model)
+
+
 def sizes_given_to(module):
     sizes = []
     module.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].numel()))
@@ -56,7 +58,7 @@ def sizes_given_to(module):
 def test_tiles_give_the_whole_pictures_result(name, short_of_memory):
     build, size = MODELS[name]
     model = lively(build())
-    ir, vi = scene(size, model.channels)
+    ir, vi = scene(size, spec_of(model).channels)
     whole, sizes = model(ir, vi), sizes_given_to(model)
     torch.testing.assert_close(run_model(model, ir, vi), whole, rtol=0, atol=1e-5)
     assert whole.std() > 0.001
@@ -66,7 +68,7 @@ def test_tiles_give_the_whole_pictures_result(name, short_of_memory):
 @pytest.mark.parametrize("size", [(1, 100_000), (100_000, 2), (997, 1203)])
 def test_tiles_cover_the_picture_once_and_start_on_blocks(size):
     visits = torch.zeros(size)
-    for read, kept in plan_tiles(*size, Footprint(reach=15, step=5, values=1), 20_000):
+    for read, kept in plan_tiles(*size, ModelSpec(halo=15, stride=5), 20_000):
         assert visits[read].numel() <= 20_000
         assert not any(span.start % 5 for span in (*read, *kept))
         visits[read][kept] += 1
@@ -74,7 +76,7 @@ def test_tiles_cover_the_picture_once_and_start_on_blocks(size):
 
 
 def test_a_pass_stops_at_the_statistics_that_it_gathers(short_of_memory):
-    model = BCMFIFuse(2).eval()
+    model = lively(BCMFIFuse(2))
     counts = [sizes_given_to(layer) for layer in (*model.ir_stream, model.head)]
     run_model(model, *scene((8, 2000)))
     assert [len(count) / len(counts[-1]) for count in counts] == [5, 4, 3, 1]
@@ -108,16 +110,16 @@ def test_running_out_of_memory_leads_to_tiles_and_at_last_to_a_message(error):
 
 
 def test_the_variable_sets_the_budget(monkeypatch):
-    model = BCMFIFuse(4, 1).eval()
+    model = lively(BCMFIFuse(4, 1))
     sizes = sizes_given_to(model)
     run_model(model, *scene((100, 100)))
     assert sizes == [10_000]
-    monkeypatch.setenv(budget.VARIABLE, "1")
+    monkeypatch.setenv(forward.BUDGET_VARIABLE, "1")
     run_model(model, *scene((100, 100)))
     assert sizes[-1] < 10_000
-    monkeypatch.setenv(budget.VARIABLE, "2G")
+    monkeypatch.setenv(forward.BUDGET_VARIABLE, "2G")
     with pytest.raises(InputError, match="PYFUSE_MEMORY_MB must be a whole number"):
-        budget.memory_budget(CPU)
+        forward.memory_budget(CPU)
 
 
 @pytest.mark.parametrize(
@@ -128,8 +130,8 @@ def test_a_containers_limit_counts(line, file, tmp_path, monkeypatch):
     (tmp_path / file).write_text("1000000\n")
     (tmp_path / "memory.max").write_text("max\n")
     (tmp_path / "cgroup").write_text(f"{line}\n")
-    monkeypatch.setattr(budget, "_container_limit", budget._container_limit.__wrapped__)
-    assert budget.memory_budget(CPU) > 0
-    monkeypatch.setattr(budget, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(budget, "_MEMBERSHIP", tmp_path / "cgroup")
-    assert budget.memory_budget(CPU) == 0
+    monkeypatch.setattr(forward, "_container_limit", forward._container_limit.__wrapped__)
+    assert forward.memory_budget(CPU) > 0
+    monkeypatch.setattr(forward, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(forward, "_MEMBERSHIP", tmp_path / "cgroup")
+    assert forward.memory_budget(CPU) == 0

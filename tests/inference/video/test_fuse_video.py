@@ -9,9 +9,9 @@ import pytest
 import torch
 from PIL import Image
 
+from pyfuse.alignment import Alignment
 from pyfuse.errors import InputError, PyfuseError
 from pyfuse.inference import fuse_stream, fuse_video
-from pyfuse.inference.alignment import Alignment
 from pyfuse.models import BCMFIFuse, load_model
 from tests.inference.video.clips import (
     INFRARED,
@@ -126,7 +126,7 @@ def test_a_slow_camera_has_no_gaps_whatever_rate_its_file_states():
 
 def test_clips_that_share_no_moment_need_an_offset(clips):
     late = write_clip("late.mkv", flat(STEPS), [5 + n / 30 for n in range(12)])
-    with pytest.raises(InputError, match=r"late.mkv starts at 5.00 s .* --ir-offset"):
+    with pytest.raises(InputError, match=r"late.mkv starts at 5.00 s .* ir_offset"):
         fuse_video(late, clips[1], "out.mp4", INFRARED)
     fuse_video(late, clips[1], "out.mp4", INFRARED, ir_offset=-5)
     assert levels_of("out.mp4") == near(STEPS)
@@ -219,7 +219,7 @@ def test_other_shapes_need_an_alignment():
 
 def test_false_colour_is_refused(clips):
     ir = write_clip("iron.mp4", flat([(250, 120, 0)] * 2))
-    with pytest.raises(InputError, match=r"iron.mp4: .*--false-colour"):
+    with pytest.raises(InputError, match=r"iron.mp4: .*false_colour=True"):
         fuse_video(ir, clips[1], "out.mp4", INFRARED)
     assert fuse_video(ir, clips[1], "out.mp4", INFRARED, false_colour=True).frames == 2
 
@@ -318,7 +318,7 @@ def test_an_interrupt_leaves_no_file_and_no_thread(clips, tmp_path):
 
 def test_only_results_are_replaced(clips):
     write_clip("holiday.mp4", flat([1]))
-    with pytest.raises(InputError, match="--overwrite"):
+    with pytest.raises(InputError, match="overwrite=True"):
         fuse_video(*clips, "holiday.mp4", INFRARED)
     fuse_video(*clips, "holiday.mp4", INFRARED, overwrite=True)
     with pytest.raises(InputError, match="would replace the input"):
@@ -343,7 +343,7 @@ def test_names_are_never_addresses_and_playlists_are_not_followed(clips, tmp_pat
         ({"max_megapixels": 0.001}, "ir.mp4: larger than the limit"),
         ({"fps": 0}, "fps must be"),
         ({"fps": 25}, "for folders"),
-        ({"ir_offset": float("nan")}, "ir-offset must be"),
+        ({"ir_offset": float("nan")}, "ir_offset must be"),
     ],
 )
 def test_bad_options(clips, arguments, message):

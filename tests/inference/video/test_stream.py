@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from pyfuse.inference import fuse, fuse_stream
-from pyfuse.inference.steady import Change, CutDetector
+from pyfuse.inference.temporal import Change, CutDetector
 from pyfuse.models import load_model, shipped_models
 from tests.inference.video.clips import INFRARED, landscape
 

@@ -1,0 +1,193 @@
+"""Keeps what is global in a video from jumping: the thermal window, and the statistics that a model attends to."""
+
+from dataclasses import replace
+from enum import Enum, auto
+from threading import Condition
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pyfuse.alignment import PairOptions, Registration, plan_registration
+from pyfuse.io import LoadedPair, Picture
+from pyfuse.io.picture import brightness
+from pyfuse.io.thermal import Window, apply_window, find_window
+from pyfuse.nn.attention import Statistics
+
+_GRID = 12, 16  # blocks down and across, by which frames are compared
+_SAMPLES = 8  # along each side of a block
+_STILL = 0.005  # of black to white: a block's mean may move this far in a still scene...
+_GRAIN = 0.6  # ...or this share of its noise...
+_MOTION = 0.15  # ...or this share of the scene's contrast
+_CUT_SHARE = 0.25  # at a cut, fewer blocks than this stay as they were
+_SAME_ORDER = 0.9
+
+_WINDOW_STEP = 0.2 / 255  # of its span, a frame
+_WINDOW_PERIOD = 8  # frames between searches for the best window, which moves far slower than that
+_STATISTICS_RATE = 1 / 32
+_STATISTICS_STEP = 1 / 500  # of their own size, a frame
+
+
+class History:
+    """What one stream remembers of its earlier frames."""
+
+    def __init__(self, options: PairOptions) -> None:
+        self._options = options
+        self._plans: dict[tuple[tuple[int, ...], ...], Registration] = {}  # for the latest sizes only
+        self._window: _SmoothWindow | None = None
+        self._ir_cuts, self._vi_cuts = CutDetector(), CutDetector()
+        self._latest: FrameStatistics | None = None
+
+    def next_frame(self, pair: LoadedPair, vi_window: Window | None) -> tuple[Registration, "FrameStatistics"]:
+        """How to register the next frame, and its statistics. `vi_window` is the black and white of a luma plane."""
+        sizes = pair.ir.pixels.shape, pair.vi.pixels.shape[:2]
+        if resized := sizes not in self._plans:  # the rig is worked out once, from the first pair of its sizes
+            vi = replace(pair.vi, pixels=apply_window(pair.vi.pixels, vi_window), white=1) if vi_window else pair.vi
+            self._plans, self._window = {sizes: plan_registration(pair._replace(vi=vi), self._options)}, None
+        plan = self._plans[sizes]
+        raw, visible = pair.ir.pixels[plan.rows], _grid(pair.vi.pixels)
+        window = self._options.window or self._next_window(pair.ir, raw)
+        changes = (
+            self._ir_cuts(apply_window(_grid(raw), window)),
+            self._vi_cuts(apply_window(visible, vi_window) if vi_window else brightness(visible)),
+        )
+        self._latest = FrameStatistics(self._latest, at_cut=resized or Change.CUT in changes)
+        return plan._replace(window=window), self._latest
+
+    def _next_window(self, ir: Picture, raw: np.ndarray) -> Window:
+        # Once a frame has shown that the stream is raw, floats that happen to lie within 0-1 are raw too.
+        if ir.white and not (self._window and ir.white == 1):
+            return 0, ir.white
+        self._window = self._window or _SmoothWindow()
+        return self._window(raw)
+
+
+class FrameStatistics:
+    """One frame's statistics, which slowly follow those of the frame before, and start afresh `at_cut`.
+
+    Frames may run at once, in threads that start in order. Each stays behind the one before it at every block, so
+    threads change nothing in the result. The next frame may be waiting, so call `close` whatever happens.
+    """
+
+    def __init__(self, previous: "FrameStatistics | None", at_cut: bool) -> None:
+        self.at_cut, self._previous = at_cut, previous
+        self._running: dict[nn.Module, Tensor] = previous._running if previous else {}
+        self._progress = Condition()
+        self._passed: set[nn.Module] = set()
+        self._closed = False
+
+    def smooth(self, at_cut: Tensor, block: nn.Module, seen: Statistics) -> Statistics:
+        """What `block` should attend to. `at_cut` and all state are tensors, so that a CUDA graph can replay this."""
+        if previous := self._previous:
+            with previous._progress:
+                previous._progress.wait_for(lambda: previous._closed or block in previous._passed)
+        # As rows of one table, they take a third of the launches.
+        columns = seen.mean.shape[-1]
+        parts = seen.mean.reshape(-1, columns), seen.max.reshape(-1, columns), seen.mean_exp.reshape(-1, 1)
+        value = torch.cat([part.expand(-1, columns) for part in parts])
+        if block not in self._running:
+            with torch.inference_mode(False):  # later frames write to it, perhaps outside that mode
+                self._running[block] = value.clone()
+        running = self._running[block]
+        # A hot object can multiply a maximum, so an average alone would still jump. Zeros must be able to grow.
+        limit = (running.abs().mean(-1, keepdim=True) + 1e-3) * _STATISTICS_STEP
+        smoothed = torch.where(at_cut, value, running + ((value - running) * _STATISTICS_RATE).clamp(-limit, limit))
+        running.copy_(smoothed)
+        with self._progress:
+            self._passed.add(block)
+            self._progress.notify()
+        mean, maximum, mean_exp = smoothed.split([len(part) for part in parts])
+        return Statistics(mean.view_as(seen.mean), maximum.view_as(seen.max), mean_exp[:, 0].view_as(seen.mean_exp))
+
+    def close(self) -> None:
+        with self._progress:
+            self._previous, self._closed = None, True
+            self._progress.notify()
+
+
+class Change(Enum):
+    NONE = auto()
+    OFFSET = auto()
+    """All of the picture moved by one amount, as when a thermal camera recalibrates."""
+    GAIN = auto()
+    """The same scene at other levels, as when the exposure changes."""
+    CUT = auto()
+
+
+class CutDetector:
+    """A cut changes nearly every part of a picture. An object that enters, however hot, changes only its own."""
+
+    def __init__(self) -> None:
+        self._samples: np.ndarray | None = None
+        self.offset = 0.0
+        """The median change from the frame before."""
+
+    def __call__(self, picture: np.ndarray, span: float = 1) -> Change:
+        """`span` is the distance from black to white, in the units of the (H, W) picture."""
+        earlier, self._samples = self._samples, _block_samples(picture)
+        if earlier is None or not (valid := np.isfinite(self._samples - earlier).all(1)).any():
+            return Change.CUT
+        before, after = earlier[valid].mean(1), self._samples[valid].mean(1)
+        change = after - before
+        grain = np.median((self._samples - earlier)[valid].std(1)) / _SAMPLES  # what noise does to a block's mean
+        tolerance = max(_STILL * span, _GRAIN * grain, _MOTION * _deviation(before))
+        self.offset = float(np.median(change))
+        scatter = _deviation(change)
+        if abs(self.offset) > 4 * scatter and np.mean(abs(change - self.offset) <= max(tolerance, 4 * grain)) > 0.9:
+            return Change.OFFSET
+        if np.mean(abs(change) <= tolerance) >= _CUT_SHARE:
+            return Change.NONE
+        return Change.GAIN if _same_order(before, after) else Change.CUT
+
+
+class _SmoothWindow:
+    """Follows `find_window` too slowly to be seen. What is hotter than the window shows white meanwhile."""
+
+    def __init__(self) -> None:
+        self._detect = CutDetector()
+        self._bounds, self._target = np.zeros(2), np.zeros(2)
+        self._age = 0
+
+    def __call__(self, raw: np.ndarray) -> Window:
+        span = self._bounds[1] - self._bounds[0]
+        change = self._detect(raw, span)
+        if change is Change.OFFSET:  # moving with it is what keeps the picture still
+            self._bounds += self._detect.offset
+            self._target += self._detect.offset
+        restart = change in (Change.GAIN, Change.CUT) or not span
+        self._age = 0 if restart else self._age + 1
+        if self._age % _WINDOW_PERIOD == 0 and np.isfinite(raw).any():
+            self._target = np.array(find_window(raw))
+        limit = np.inf if restart else _WINDOW_STEP * span
+        self._bounds += (self._target - self._bounds).clip(-limit, limit)
+        return float(self._bounds[0]), float(self._bounds[1])
+
+
+def _grid(picture: np.ndarray) -> np.ndarray:
+    """Evenly spread samples of a picture, `_SAMPLES` along each side of a block."""
+    rows, columns = (
+        np.linspace(0, side - 1, blocks * _SAMPLES).astype(int)
+        for side, blocks in zip(picture.shape[:2], _GRID, strict=True)
+    )
+    return picture[rows][:, columns]
+
+
+def _block_samples(picture: np.ndarray) -> np.ndarray:
+    """A row of samples for each block. Missing ones, infinite or not, stand at their block's mean."""
+    grid = _grid(picture).reshape(_GRID[0], _SAMPLES, _GRID[1], _SAMPLES)
+    samples = grid.swapaxes(1, 2).reshape(-1, _SAMPLES**2).astype(np.float64)
+    if (finite := np.isfinite(samples)).all():
+        return samples
+    means = np.ma.masked_invalid(samples).mean(1, keepdims=True).filled(np.nan)
+    return np.where(finite, samples, means)
+
+
+def _same_order(before: np.ndarray, after: np.ndarray) -> bool:
+    """Whether what was brighter still is, by the correlation of ranks."""
+    if not (np.ptp(before) and np.ptp(after)):
+        return False
+    return bool(np.corrcoef(before.argsort().argsort(), after.argsort().argsort())[0, 1] > _SAME_ORDER)
+
+
+def _deviation(values: np.ndarray) -> float:
+    return float(np.median(abs(values - np.median(values))))
