@@ -96,7 +96,7 @@ def _photo(record: memoryview, max_megapixels: float) -> np.ndarray | None:
 
 def _open(data: memoryview, max_megapixels: float) -> Image.Image:
     image = Image.open(io.BytesIO(data), formats=("PNG", "JPEG"))
-    check_size(*image.size, max_megapixels)
+    check_size((image.height, image.width), max_megapixels)
     return image
 
 

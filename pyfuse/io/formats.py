@@ -81,8 +81,8 @@ def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     return pixels
 
 
-def check_size(width: int, height: int, max_megapixels: float) -> None:
-    if width * height > max_megapixels * 10**6:
+def check_size(shape: tuple[int, ...], max_megapixels: float) -> None:
+    if shape[0] * shape[1] > max_megapixels * 10**6:
         raise _too_large(max_megapixels)
 
 

@@ -267,7 +267,7 @@ def _opened(source: ImageSource, name: str, max_megapixels: float) -> Iterator[C
                 raise InputError(f"expected a path, a PIL image or an array, not {type(source).__name__}")
             if contents.shape is not None:
                 check_shape(name, contents.shape)
-                check_size(*contents.shape[1::-1], max_megapixels)
+                check_size(contents.shape, max_megapixels)
             yield contents
     except PyfuseError:
         with about(name):
@@ -324,7 +324,7 @@ def _as_picture(decoded: object) -> Picture:
 
 def _named(picture: Picture, name: str, max_megapixels: float = np.inf) -> Picture:
     check_picture(picture := replace(picture, name=name))
-    check_size(*picture.pixels.shape[1::-1], max_megapixels)
+    check_size(picture.pixels.shape, max_megapixels)
     return picture
 
 

@@ -99,7 +99,7 @@ class VideoReader:
         if stream is None or stream.codec_context is None:
             raise InputError("holds no video that FFmpeg can decode", subject=path)
         with about(path):
-            check_size(stream.codec_context.width, stream.codec_context.height, max_megapixels)
+            check_size((stream.codec_context.height, stream.codec_context.width), max_megapixels)
         self.path, self._container, self._stream = path, container, stream
         self._kind = container.format.name.partition(",")[0]
         self.time_base = exact(stream.time_base)
