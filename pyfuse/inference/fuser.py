@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any, Self, overload
@@ -20,7 +20,7 @@ from pyfuse.inference.forward import evaluating, first_weight, fits_graph, forwa
 from pyfuse.inference.render import STYLES, render, to_luma, to_unit
 from pyfuse.inference.replay import Replay, replay_of
 from pyfuse.inference.temporal import FrameStatistics, History
-from pyfuse.io import ImageSource, LoadedPair, Picture, load_infrared, load_visible
+from pyfuse.io import ImageSource, LoadedPair, Picture, load_infrared, load_visible, luma
 from pyfuse.io.picture import MAX_MEGAPIXELS, is_unit_range
 from pyfuse.io.thermal import Window, apply_window
 from pyfuse.models import ModelSource, resolve_model, shipped_models, spec_of
@@ -107,7 +107,7 @@ class Fuser:
         self._spec, self._weight = spec_of(self.model), first_weight(self.model)
         self.device = device if self._weight is None else self._weight.device
         self._history = History(self.options) if temporal else None
-        self._replay = Replay() if temporal else replay_of(self.model)  # a stream's graph holds its statistics
+        self._replay = Replay() if temporal else None  # a stream's graph holds its statistics, so it is not shared
         self._frozen = temporal or model in shipped_models()
 
     def __call__(self, pair: LoadedPair) -> np.ndarray:
@@ -128,23 +128,17 @@ class Fuser:
         >>> finish().tolist()
         [[235]]
         """
-        name, samples, vi, frame = pair.name, pair.ir.pixels, self._visible(pair.vi), None
+        samples, vi, frame = pair.ir.pixels, self._visible(pair.vi), None
         if self._history:
             plan, frame = self._history.next_frame(pair, vi_window)
         else:
             plan = plan_registration(pair, self.options)
-        register: Callable[[Tensor, tuple[int, ...]], Infrared]
         if samples.dtype in (np.uint8, np.uint16):  # these travel to a GPU as they are
             ir, register = as_tensor(samples, samples.dtype), partial(_register, plan)
         else:
-            ir, register = as_tensor(apply_window(samples[plan.rows], plan.window, black_hot=plan.black_hot)), plan.lay
-
-        def finish() -> np.ndarray:
-            with closing(frame) if frame else nullcontext(), about(name):
-                device = self._device_for(ir, vi)
-                return self._array(lambda: register(upload(ir, device), vi.shape[2:]), vi, vi_window, frame)
-
-        return finish
+            scaled = apply_window(samples[plan.rows], plan.window, black_hot=plan.black_hot)
+            ir, register = as_tensor(scaled), partial(Registration.lay, plan)
+        return partial(self._fuse_on_device, pair.name, register, ir, vi, vi_window, frame)
 
     def fuse_registered(self, ir: np.ndarray, vi: np.ndarray, coverage: np.ndarray | None = None) -> np.ndarray:
         """The picture for what `pyfuse.alignment.read_registered` gave. Only the style and the depth apply.
@@ -157,10 +151,12 @@ class Fuser:
         """
         if ir.shape != vi.shape[:2] or (coverage is not None and coverage.shape != ir.shape):
             raise InputError(f"a registered pair has one size, but ir is {ir.shape} and vi is {vi.shape}")
-        infrared, visible = as_tensor(ir).clone(), self._visible(Picture(vi))  # a model may write over its input
-        device = self._device_for(infrared, visible)
-        covered = None if coverage is None else upload(as_tensor(coverage), device)
-        return self._array(lambda: (upload(infrared, device), covered), visible)
+
+        def register(ir: Tensor, _: tuple[int, ...]) -> Infrared:
+            covered = None if coverage is None else upload(as_tensor(coverage), ir.device)
+            return ir.clone(), covered  # a model may write over its input
+
+        return self._fuse_on_device(None, register, as_tensor(ir), self._visible(Picture(vi)))
 
     def fuse_tensors(self, ir: Tensor, vi: Tensor) -> Tensor:
         """Fuses (H, W), (C, H, W) or (N, C, H, W) tensors on their device, into the shape and type of `vi`.
@@ -182,13 +178,11 @@ class Fuser:
         if vi.dtype != torch.uint16 and not _is_finished(visible):
             for batch in visible.split(1):
                 load_visible(_on_host(batch))  # which says what is wrong with it
-        visible = visible.clamp(0, 1) if vi.is_floating_point() else visible
         with about("ir and vi"):
             picture, total = self._run(*_register_batch(infrared, visible, self.options), visible, vi.dtype)
             _check_finite(total)
-        if vi.is_contiguous():
-            picture = picture.contiguous()
-        return picture[0, 0] if vi.ndim == 2 and picture.shape[1] == 1 else picture if vi.ndim == 4 else picture[0]
+        leading = () if vi.ndim == 2 and picture.shape[1] == 1 else (*vi.shape[:-3], picture.shape[1])
+        return (picture.contiguous() if vi.is_contiguous() else picture).view(*leading, *vi.shape[-2:])
 
     def show_visible(self, vi: Picture) -> np.ndarray:
         """For a frame that has no infrared: the visible picture, in the shape and type of this style's results.
@@ -209,26 +203,32 @@ class Fuser:
             pixels = np.dstack([pixels] * 3)  # a black frame is read as grey, but must come out like the others
         return as_tensor(pixels, np.float64 if pixels.itemsize > 8 else pixels.dtype.newbyteorder("="))
 
-    def _device_for(self, ir: Tensor, vi: Tensor) -> torch.device:
-        small = max(ir.numel(), vi.shape[2] * vi.shape[3]) <= _MAX_GPU_PIXELS
-        return self.device if small and is_cuda(self.device) else _CPU
-
-    def _array(
+    def _fuse_on_device(
         self,
-        infrared: Callable[[], Infrared],
+        name: str | None,
+        register: Callable[[Tensor, tuple[int, ...]], Infrared],
+        ir: Tensor,
         vi: Tensor,
         vi_window: Window | None = None,
         frame: FrameStatistics | None = None,
     ) -> np.ndarray:
-        """`_run`, with the visible picture and the result on the host. It waits once for a GPU."""
+        """From pictures on the host to a picture on the host, with one wait for a GPU."""
+        on_gpu = is_cuda(self.device) and max(ir.numel(), vi.shape[2] * vi.shape[3]) <= _MAX_GPU_PIXELS
+        device, dtype = self.device if on_gpu else _CPU, _DEPTHS[self.options.depth]
         try:
-            ir, coverage = infrared()
-            results = self._run(ir, coverage, upload(vi, ir.device), _DEPTHS[self.options.depth], vi_window, frame)
+            infrared = register(upload(ir, device), vi.shape[2:])
+            picture, total = download(*self._run(*infrared, upload(vi, device), dtype, vi_window, frame))
+            _check_finite(total)
         except torch.OutOfMemoryError as error:
-            raise InputError("the pictures do not fit in the GPU's memory", remedy="try {device:'cpu'}") from error
-        picture, total = download(*results)
-        _check_finite(total)
-        return _as_array(picture).copy() if ir.is_cuda else _as_array(picture)  # the copy gives pinned memory back
+            cause = "the pictures do not fit in the GPU's memory"
+            raise InputError(cause, subject=name, remedy="try {device:'cpu'}") from error
+        except InputError:
+            with about(name):
+                raise
+        finally:
+            if frame:
+                frame.close()
+        return _as_array(picture).copy() if on_gpu else _as_array(picture)  # the copy gives pinned memory back
 
     def _run(
         self,
@@ -262,7 +262,8 @@ class Fuser:
         inputs = ir, vi, coverage, torch.full((), frame.at_cut, device=self.device) if frame else None
         if ir.is_cuda and ir.device == self.device and fits_graph(spec, self._weight, ir.numel()):
             with suppress(torch.OutOfMemoryError):  # tiles may still fit
-                return self._replay(partial(run, True), inputs, (style, dtype, vi_window), model, self._frozen)
+                replay = self._replay or replay_of(model)
+                return replay(partial(run, True), inputs, (style, dtype, vi_window), model, self._frozen)
         return run(False, *inputs)
 
     def _precision(self, dtype: torch.dtype) -> AbstractContextManager[object]:
@@ -286,10 +287,9 @@ def _register_batch(ir: Tensor, vi: Tensor, options: PairOptions) -> Infrared:
     changed = options.window or options.black_hot or options.align or options.alignment is not None
     if finished and not changed and ir.shape[2:] == vi.shape[2:]:
         return ir.float().clamp(0, 1) if ir.is_floating_point() else ir, None
-    registered = [
-        _plan(raw, visible, finished, options).apply(raw if raw.shape[1] == 1 else to_luma(raw.float()), vi.shape[2:])
-        for raw, visible in zip(ir.split(1), vi.split(1), strict=True)
-    ]
+    grey = ir if ir.shape[1] == 1 else luma(ir.movedim(1, -1).float()).unsqueeze(1)
+    plans = (_plan(*pair, finished, options) for pair in zip(ir.split(1), vi.split(1), strict=True))
+    registered = [plan.apply(raw, vi.shape[2:]) for plan, raw in zip(plans, grey.split(1), strict=True)]
     coverages = [coverage for _, coverage in registered if coverage is not None]  # the options warp all or none
     return torch.cat([plane for plane, _ in registered]), torch.cat(coverages) if coverages else None
 

@@ -25,7 +25,7 @@ _CPU_BAND, _GPU_BAND = 2**16, 2**24  # pixels at a time: what stays in the CPU's
 def to_unit(picture: Tensor) -> Tensor:
     """A new float32 tensor in 0-1."""
     unit = picture.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-    return unit if picture.is_floating_point() else unit.div_(torch.iinfo(picture.dtype).max)
+    return unit.clamp_(0, 1) if picture.is_floating_point() else unit.div_(torch.iinfo(picture.dtype).max)
 
 
 def to_luma(picture: Tensor) -> Tensor:

@@ -6,9 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from pyfuse.cli import main
+from pyfuse.io import read
+from pyfuse.models import registry
 
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
 
@@ -58,6 +61,47 @@ def test_folders_and_roots_can_be_run_again(run, sources):
     for _ in range(2):
         assert run(*sources, "-o", "out") == (0, [])
         assert set(contents("out")) == {"a.png", "b.png", "night/a.png"}
+
+
+OWN_CODE = """
+import numpy as np, torch
+from pyfuse.io import register_reader
+from pyfuse.models import register_model
+
+register_reader(".heat")(lambda path: np.full((6, 8), int(path.read_text()), np.uint8))
+
+@register_model(name="gain")
+class Gain(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = torch.nn.Parameter(torch.rand(()))
+
+    def forward(self, ir, vi):
+        return self.gain * ir, vi
+"""
+
+
+@pytest.mark.parametrize(("model", "before"), [("gain", ["--plugin", "own.py"]), ("own.py:Gain", [])])
+def test_a_users_reader_model_and_weights(run, monkeypatch, model, before):
+    monkeypatch.setattr(read, "READERS", list(read.READERS))
+    monkeypatch.setattr(registry, "ARCHITECTURES", dict(registry.ARCHITECTURES))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("own.py").write_text(OWN_CODE)
+    Path("a.heat").write_text("100")
+    torch.save({"gain": torch.tensor(0.5)}, "half.pt")
+    sources = "a.heat" if before else "ir/a.png", "vi/a.png"
+    assert run(*sources, "-o", "o.png", "--style", "grey", "--weights", "half.pt", model=model, before=before) == (
+        0,
+        [],
+    )
+    assert Image.open("o.png").getpixel((0, 0)) == (50 if before else 100)
+
+
+def test_a_plugin_that_fails_gets_one_line(run, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("broken.py").write_text("1 / 0")
+    status, [line] = run("ir", "vi", "-o", "out", before=["--plugin", "broken.py"])
+    assert (status, line.startswith("error: broken.py: importing it raised ZeroDivisionError")) == (1, True)
 
 
 def test_split(run):

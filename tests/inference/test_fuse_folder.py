@@ -6,9 +6,10 @@ import torch
 from PIL import Image
 from torch import nn
 
+from pyfuse.alignment import Alignment
 from pyfuse.distributed import Cluster
 from pyfuse.inference import files, fuse_folder
-from pyfuse.io import find_pairs
+from pyfuse.io import find_pairs, read, register_reader
 from pyfuse.models import BCMFIFuse
 
 COUNT = 20
@@ -28,8 +29,8 @@ def pairing(tmp_path):
 
 
 def test_few_pairs_are_in_flight_and_each_lands_under_its_name(pairing, tmp_path, monkeypatch):
-    reads, read = [], files._read
-    monkeypatch.setattr(files, "_read", lambda *args: reads.append(args) or read(*args))
+    reads, original = [], files._read
+    monkeypatch.setattr(files, "_read", lambda *args: reads.append(args) or original(*args))
     for done, (pair, error) in enumerate(fuse_folder(pairing, tmp_path / "out", Infrared())):
         assert error is None
         assert len(reads) - done <= 5
@@ -116,8 +117,28 @@ def test_resume_redoes_all_for_other_options_or_weights(resume, model):
     assert len(resume(model)) == 3
 
 
-def test_resume_never_vouches_for_a_foreign_module(resume):
-    assert len(resume(Infrared())) == len(resume(Infrared())) == 3
+def test_resume_sees_a_layers_setting_and_another_alignment(resume, model):
+    resume(model)
+    model.decoder[0].slope = 0.5
+    assert len(resume(model)) == 3
+    for shift, redone in ((1, 3), (1, 0), (1.001, 3)):
+        assert len(resume(model, alignment=Alignment([[1, 0, shift], [0, 1, 0], [0, 0, 1]], (8, 6), (8, 6)))) == redone
+
+
+@pytest.mark.parametrize("code", ["module", "layer", "hook", "warp", "reader"])
+def test_resume_never_vouches_for_a_users_code(resume, model, monkeypatch, code):
+    options = {"alignment": lambda ir, shape: (ir, torch.ones_like(ir))} if code == "warp" else {}
+    resume(model, **options)
+    if code == "module":
+        model = Infrared()
+    elif code == "layer":
+        model.fusions[0] = Infrared()
+    elif code == "hook":
+        model.head.register_forward_hook(lambda module, inputs, output: -output)
+    elif code == "reader":
+        monkeypatch.setattr(read, "READERS", list(read.READERS))
+        register_reader(".png")(lambda path: np.zeros((6, 8), np.uint8))
+    assert len(resume(model, **options)) == len(resume(model, **options)) == 3
 
 
 def test_ranks_share_the_pairs_and_still_notice_a_common_output(pairing, tmp_path):

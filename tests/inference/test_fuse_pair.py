@@ -1,3 +1,6 @@
+import inspect
+from dataclasses import asdict
+
 import numpy as np
 import pytest
 import torch
@@ -7,10 +10,10 @@ from torch import nn
 from torch.testing import assert_close
 
 from pyfuse import fuse
-from pyfuse.alignment import Alignment, plan_registration
+from pyfuse.alignment import Alignment, plan_registration, read_registered
 from pyfuse.demo import night_scene
 from pyfuse.errors import InputError
-from pyfuse.inference import FuseOptions, fuse_stream
+from pyfuse.inference import FuseOptions, Fuser, fuse_file, fuse_folder, fuse_stream, fuse_video
 from pyfuse.io import load_pair, luma
 from pyfuse.models import ModelSpec
 
@@ -244,3 +247,69 @@ def test_a_window_in_degrees_is_refused_for_counts():
         with pytest.raises(InputError, match=r"ir: the window of 20 to 40 .* start at 160"):
             run(counts, VI, INFRARED, window=(20, 40))
     assert not fuse(counts, IR, INFRARED, window=(30000, 30100)).any()  # nothing is hot, which is no error
+
+
+@pytest.mark.parametrize("function", [fuse, fuse_file, fuse_folder, fuse_stream, fuse_video])
+def test_signatures_show_every_option_with_its_default(function):
+    defaults = {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
+    assert asdict(FuseOptions()).items() <= defaults.items()
+
+
+def test_attributes_with_telling_names_change_nothing():
+    model = Rule(BLEND.forward)
+    del model.fusion_spec
+    model.channels, model.fits_float16, model.halo = 3, True, 5
+    assert_array_equal(fuse(IR, VI, model), fuse(IR, VI, BLEND))
+
+
+def test_features_beside_the_picture_are_left_aside():
+    assert_array_equal(fuse(IR, VI, Rule(lambda ir, vi: (BLEND(ir, vi), [ir, vi]))), fuse(IR, VI, BLEND))
+
+
+@pytest.mark.parametrize("style", ["colour", "grey"])
+def test_a_model_may_write_over_its_inputs(style):
+    in_place = Rule(lambda ir, vi: vi.mul_(0.63).add_(ir.mul_(0.37)))
+    ir, vi = np.float32(IR / 255), np.float32(VI / 255)
+    fuser = Fuser(in_place, FuseOptions(style=style))
+    for fused in (fuser.fuse_registered(ir, vi), fuser(load_pair(ir, vi)), fuser(load_pair(IR, VI))):
+        assert_allclose(fused, fuse(IR, VI, BLEND, style=style), atol=1)
+    assert_array_equal(ir, np.float32(IR / 255))
+
+
+def test_a_registered_pair_gives_the_picture_of_its_sources():
+    options = FuseOptions(alignment=Alignment([[1, 0, 6], [0, 1, 0], [0, 0, 1]], (17, 12), (17, 12)), black_hot=True)
+    fuser = Fuser(BLEND, options)
+    assert_array_equal(fuser.fuse_registered(*read_registered(IR, VI, options)[1:]), fuser(load_pair(IR, VI)))
+    with pytest.raises(InputError, match="one size"):
+        fuser.fuse_registered(np.float32(IR[:5] / 255), VI)
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, channels_first])
+def test_any_function_can_be_the_warp(wrap):
+    def mirror(ir, vi_shape):
+        return ir.flip(-1), (torch.arange(17) < 9).expand_as(ir)
+
+    fused = np.asarray(fuse(wrap(IR), wrap(VI[..., 0]), INFRARED, alignment=mirror)).squeeze()
+    assert_array_equal(fused, np.hstack([IR[:, :7:-1], VI[:, 9:, 0]]))
+
+
+def test_each_tensor_of_a_batch_gets_its_own_window_and_loses_its_telemetry():
+    raw, vi = RNG.integers(8000, 8400, (60, 80)), np.zeros((120, 160), np.uint8)
+    frames = np.pad([raw, 3 * raw], ((0, 0), (0, 3), (0, 0)))
+    fused = fuse(torch.tensor(frames[:, None]), channels_first(vi).expand(2, 1, -1, -1), INFRARED, stretch=True)
+    assert_allclose(fused[:, 0], [fuse(raw, vi, INFRARED, stretch=True)] * 2, atol=1)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.float16])
+def test_a_contiguous_tensor_gives_a_contiguous_result_of_its_type(dtype):
+    white = 1 if dtype.is_floating_point else torch.iinfo(dtype).max
+    fused = fuse(channels_first(IR), (channels_first(VI).double() * white / 255).to(dtype).contiguous(), BLEND)
+    assert (fused.is_contiguous(), fused.dtype) == (True, dtype)
+    assert_allclose(fused.double() * 255 / white, channels_first(fuse(IR, VI, BLEND)), atol=0.7)
+
+
+@pytest.mark.parametrize("dtype", [">u2", "i2", "u8", "f2", np.longdouble])
+def test_unusual_sample_types(dtype):
+    vi = VI / 255 if np.dtype(dtype).kind == "f" else VI * np.uint16(257)
+    vi = vi.astype(dtype) if dtype not in ("i2", "u8") else vi
+    assert_allclose(fuse(IR.astype(dtype), vi, BLEND, window=(0, 255)), fuse(IR, VI, BLEND), atol=1)

@@ -98,7 +98,9 @@ def test_real_files(cuda_device, data, files):
     assert gap(fuse(*paths, device=str(cuda_device)), fuse(*paths, device="cpu")) <= 1
 
 
-@pytest.mark.parametrize(("ir", "options"), [(IR, {}), (SMALL, {"alignment": RIG})])
+@pytest.mark.parametrize(
+    ("ir", "options"), [(IR, {}), (SMALL, {"alignment": RIG}), (IR * np.uint16(9), {"style": "thermal"})]
+)
 @pytest.mark.parametrize("job", ["pictures", "stream"])
 def test_a_warm_pair_moves_only_bytes_and_waits_once(pretend, monkeypatch, job, ir, options):
     moved, transfer = [], pretend._transfer
@@ -109,6 +111,52 @@ def test_a_warm_pair_moves_only_bytes_and_waits_once(pretend, monkeypatch, job, 
     assert [counts[kind] for kind in ("blocking uploads", "async copies", "host waits")] == [0, 4, 1]
     assert counts["graph replays"] == 1
     assert total == ir.nbytes + 2 * VI.nbytes + 4  # and the float that tells whether the result is finite
+
+
+@pytest.mark.parametrize(
+    ("ir", "options", "share"),
+    [
+        (IR, {"black_hot": True, "style": "thermal"}, 0),
+        (SMALL, {"alignment": RIG, "style": "grey"}, 0),
+        (SMALL, {"stretch": True}, 0),
+        (IR.astype(np.int16) + 900, {"window": (900, 1100)}, 0.25),
+        (IR.astype(np.int16) + 900, {}, 1),
+    ],
+)
+def test_tensors_with_options_send_the_host_at_most_a_sample_of_the_infrared(pretend, monkeypatch, ir, options, share):
+    pair = [torch.from_numpy(np.atleast_3d(picture)).movedim(-1, 0).to(pretend.DEVICE) for picture in (ir, VI)]
+    fuse(*pair, **options)  # loads the model and the palette
+    moved, transfer = [], pretend._transfer
+    monkeypatch.setattr(pretend, "_transfer", lambda to, x, *rest: moved.append(x.nbytes) or transfer(to, x, *rest))
+    fused = fuse(*pair, **options)
+    assert sum(moved) <= share * ir.nbytes
+    assert fused.device == pretend.DEVICE
+    assert gap(fused.cpu().movedim(0, -1).squeeze().numpy(), fuse(ir, VI, device="cpu", **options)) <= 1
+
+
+@pytest.mark.parametrize(("job", "walks"), [("shipped", 1), ("stream", 1), ("module", WARM)])
+def test_only_a_model_that_may_have_changed_is_walked_again(own_model, cuda_device, replays, monkeypatch, job, walks):
+    calls, describe = [], replay.describe_layers
+    monkeypatch.setattr(replay, "describe_layers", lambda model: calls.append(None) or describe(model))
+    model = "bcmfifuse-lite" if job == "shipped" else own_model
+    pairs = moving(WARM)
+    list(fuse_stream(pairs, model) if job == "stream" else (fuse(*pair, model, str(cuda_device)) for pair in pairs))
+    assert (len(calls), len(replays)) == (walks, 1)
+
+
+@pytest.mark.parametrize("options", [{"style": "grey"}, {"depth": 16}, {"alignment": RIG}])
+def test_a_graph_serves_only_the_options_that_it_was_made_for(own_model, replays, options):
+    for _ in range(WARM):
+        fuse(IR, VI, own_model)
+    assert gap(fuse(IR, VI, own_model, **options), fuse(IR, VI, "bcmfifuse-lite", "cpu", **options)) <= 1
+    assert len(replays) == 1
+
+
+def test_a_model_without_parameters_runs_on_the_chosen_device(cuda_device, replays):
+    runner = Fuser("max", device=str(cuda_device))
+    *_, fused = (runner(runner.options.load(IR, VI)) for _ in range(WARM))
+    assert gap(fused, fuse(IR, VI, "max", "cpu")) <= 1
+    assert replays
 
 
 def test_float16_is_for_eight_bit_results_of_known_weights(cuda_device, tmp_path):
