@@ -2,7 +2,7 @@
 
 from pyfuse.models.base import FusionModel as FusionModel  # SHIM
 from pyfuse.models.bcmfifuse import BCMFIFuse
-from pyfuse.models.checkpoint import save_model
+from pyfuse.models.checkpoint import load_weights, save_model
 from pyfuse.models.export import export_model
 from pyfuse.models.registry import ModelSource as ModelSource
 from pyfuse.models.registry import (
@@ -10,7 +10,6 @@ from pyfuse.models.registry import (
     build_model,
     list_models,
     load_model,
-    load_weights,
     register_model,
     resolve_model,
     shipped_models,

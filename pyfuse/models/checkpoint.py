@@ -2,25 +2,33 @@
 
 import json
 import os
+from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from pyfuse.errors import InputError
+from pyfuse.errors import InputError, about
 from pyfuse.io.atomic import atomic_path
 from pyfuse.torch_private import own_buffers, uncompiled_name, unwrap
 
 FORMAT = 1
 TRAINER_PREFIX = "trainer/"
 """Tensors under this prefix are a trainer's own state, which loading a model ignores."""
+NAME_THE_NETWORK = "name the network, as in {model:'file.py:Class'}, and pass this file as {weights}"
 _NESTING_KEYS = ("state_dict", "model_state_dict", "model")
 """Where training scripts put the weights among an epoch's other state."""
+_NUMPY_SCALAR = np.float64().__reduce__()[0]
+_PLAIN_DATA: list[Any] = [Namespace, np.dtype, _NUMPY_SCALAR, (_NUMPY_SCALAR, "numpy.core.multiarray.scalar")]
+_PLAIN_DATA += [type(np.dtype(kind)) for kind in ("float32", "float64", "int64")]
+"""What such scripts also save, a command line and NumPy's numbers, and torch refuses unless it is told."""
 
+PathLike = str | os.PathLike[str]
 Header = dict[str, Any]
 
 
@@ -35,14 +43,13 @@ class Origin(NamedTuple):
 
 def origin_of(model: nn.Module) -> Origin:
     """What a checkpoint of this model records besides its weights."""
-    recorded = vars(unwrap(model)).get("_pyfuse_origin")
-    return Origin(**json.loads(recorded["json"])) if recorded else Origin(None, {})
+    return Origin(**vars(unwrap(model)).get("_pyfuse_origin", {"architecture": None, "options": {}}))
 
 
 def record_origin(model: nn.Module, origin: Origin) -> None:
     """Keeps the origin on the model, where copies and pickles take it along. One that is not JSON is dropped."""
     try:
-        vars(model)["_pyfuse_origin"] = {"json": json.dumps(origin._asdict())}
+        vars(model)["_pyfuse_origin"] = json.loads(json.dumps(origin._asdict()))
     except (TypeError, ValueError):
         vars(model).pop("_pyfuse_origin", None)
 
@@ -67,10 +74,7 @@ def _weight_samples(model: nn.Module) -> Iterator[Tensor]:
 
 
 def save_model(
-    model: nn.Module,
-    path: str | os.PathLike[str],
-    notes: dict[str, Any] | None = None,
-    trainer_state: dict[str, Tensor] | None = None,
+    model: nn.Module, path: PathLike, notes: Header | None = None, trainer_state: dict[str, Tensor] | None = None
 ) -> None:
     """Writes any module's weights to a safetensors checkpoint, atomically.
 
@@ -87,13 +91,8 @@ def save_model(
     tensors = model.state_dict() | {TRAINER_PREFIX + name: x for name, x in (trainer_state or {}).items()}
     if others := [name for name, x in tensors.items() if not isinstance(x, Tensor)]:
         raise InputError(f"a checkpoint holds only tensors, and {others[0]} is not one", subject=path)
-    header = {
-        "format": FORMAT,
-        **origin_of(model)._asdict(),
-        "class": type(model).__name__,  # only for messages; it is never looked up
-        "trained": not is_untrained(model),
-        "notes": notes or {},
-    }
+    header = {"format": FORMAT, **origin_of(model)._asdict(), "trained": not is_untrained(model), "notes": notes or {}}
+    header["class"] = type(model).__name__  # only for messages; it is never looked up
     # safetensors refuses strided tensors, and tied ones that share memory.
     copies = {name: x.clone(memory_format=torch.contiguous_format) for name, x in tensors.items()}
     data = save(copies, {"pyfuse": json.dumps(header)})
@@ -101,16 +100,15 @@ def save_model(
         temporary.write_bytes(data)
 
 
-def read_checkpoint(path: str | os.PathLike[str]) -> tuple[Header, dict[str, Tensor]]:
+def read_checkpoint(path: PathLike) -> tuple[Header, dict[str, Tensor]]:
     """The header and all the tensors of a file that `save_model` wrote."""
     header, tensors = read_weights(path)
     if not header:
-        remedy = "name the network too: {model:'file.py:Class'} with this file as {weights}"
-        raise InputError("has no pyfuse header to say what it holds", subject=path, remedy=remedy)
+        raise InputError("has no pyfuse header to say what it holds", subject=path, remedy=NAME_THE_NETWORK)
     return header, tensors
 
 
-def read_weights(path: str | os.PathLike[str]) -> tuple[Header, dict[str, Tensor]]:
+def read_weights(path: PathLike) -> tuple[Header, dict[str, Tensor]]:
     """The same for safetensors or a state dict from `torch.save`, whatever its suffix. The header may be empty."""
     if not Path(path).is_file():
         raise InputError("no such file of weights", subject=path)
@@ -122,8 +120,10 @@ def read_weights(path: str | os.PathLike[str]) -> tuple[Header, dict[str, Tensor
         with safe_open(path, "pt") as stored:
             text = (stored.metadata() or {}).get("pyfuse")
             header = json.loads(text) if text else {}
-            if header and header["format"] > FORMAT:
+            if text and header["format"] > FORMAT:
                 raise InputError(f"checkpoint format {header['format']} needs a newer pyfuse", subject=path)
+            if text and not isinstance(header["options"], dict):
+                raise TypeError("options must be a table")
             return header, {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
     except (SafetensorError, OSError) as error:
         raise InputError(f"not a readable safetensors file or state dict ({error})", subject=path) from error
@@ -131,9 +131,10 @@ def read_weights(path: str | os.PathLike[str]) -> tuple[Header, dict[str, Tensor
         raise InputError("its pyfuse header is damaged", subject=path) from error
 
 
-def _read_state_dict(path: str | os.PathLike[str]) -> dict[str, Tensor]:
+def _read_state_dict(path: PathLike) -> dict[str, Tensor]:
+    allowed = [kind for kind in _PLAIN_DATA if kind not in torch.serialization.get_safe_globals()]
     try:
-        with Path(path).open("rb") as file:  # given a name, torch would go by its suffix
+        with Path(path).open("rb") as file, torch.serialization.safe_globals(allowed):
             state = torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged pickle can raise anything
         cause = "is damaged, or holds objects that could run code"
@@ -145,31 +146,48 @@ def _read_state_dict(path: str | os.PathLike[str]) -> dict[str, Tensor]:
     return {str(name): x for name, x in state.items()}
 
 
+def load_weights(model: nn.Module, path: PathLike) -> None:
+    """Loads a checkpoint, a safetensors file or a state dict from `torch.save` into `model`. No pickled code runs.
+
+    The state dict may lie under "state_dict", "model_state_dict" or "model", and its names may bear the prefixes of
+    DDP, `torch.compile` or Lightning. Every tensor must be there, fit and be finite.
+
+    >>> import torch
+    >>> from pyfuse.models import load_weights
+    >>> torch.save({"epoch": 3, "model": {"module.weight": torch.tensor([0.75])}}, "last.pt")
+    >>> load_weights(layer := torch.nn.PReLU(), "last.pt")
+    >>> layer.weight.item()
+    0.75
+    """
+    with about(path):
+        assign_weights(unwrap(model), *read_weights(path))
+
+
 def assign_weights(model: nn.Module, header: Header, tensors: dict[str, Tensor]) -> None:
-    """Loads what `read_weights` gave. Every tensor must be there, trained and finite."""
+    """Loads what `read_weights` gave."""
     if header and not header.get("trained"):
         raise InputError("holds untrained weights, which would give a meaningless picture")
-    stored, built = (header.get("architecture"), header.get("options")), origin_of(model)
+    architecture, options = origin_of(model)
     # Some options, such as BCMFIFuse's shrink, change the picture without changing any tensor's shape.
-    if stored[0] and stored[0] == built.architecture and built.options | (stored[1] or {}) != built.options:
-        raise InputError(f"was saved with the options {stored[1]}, but the model has {built.options}")
-    expected = model.state_dict()
-    names = {uncompiled_name(name): name for name in expected}
+    if architecture and architecture == header.get("architecture") and options | header["options"] != options:
+        raise InputError(f"was saved with the options {header['options']}, but the model has {options}")
+    names = {uncompiled_name(name): name for name in model.state_dict()}
     given = {uncompiled_name(name): x for name, x in tensors.items() if not name.startswith(TRAINER_PREFIX)}
     # Wrappers prefix every name: "module." for DDP, and an attribute's name for Lightning.
-    while names.keys().isdisjoint(given) and len({name.partition(".")[0] for name in given}) == 1:
-        if not all("." in name for name in given):
-            break
+    while names.keys().isdisjoint(given) and len({name.partition(".")[:2] for name in given if name}) == 1:
         given = {name.partition(".")[2]: x for name, x in given.items()}
-    given = {names.get(name, name): x for name, x in given.items()}
-    for name, x in given.items():
-        is_mask = name in expected and not nn.parameter.is_lazy(expected[name]) and expected[name].isinf().any()
-        if not is_mask and not x.isfinite().all():
-            raise InputError(f"some weights of {name} are NaN or infinite")
+    masks = {name for name, x in model.named_buffers() if not nn.parameter.is_lazy(x) and x.isinf().any()}
+    if broken := [name for name, x in given.items() if not x.isfinite().all() and names.get(name) not in masks]:
+        raise InputError(f"some weights of {broken[0]} are NaN or infinite")
     try:
-        model.load_state_dict(given)
+        missing, extra = model.load_state_dict({names.get(name, name): x for name, x in given.items()}, strict=False)
     except RuntimeError as error:
         raise InputError(f"the weights do not fit the model ({one_line(error)})") from error
+    if missing or extra:
+        example = f"lack {missing[0]}" if missing else f"also hold {extra[0]}"
+        cause = f"the weights do not fit a {type(model).__name__}: they {example}"
+        remedy = "{model} must name the network that they were saved from"
+        raise InputError(f"{cause} ({len(missing)} tensors missing, {len(extra)} left over)", remedy=remedy)
 
 
 def one_line(error: BaseException) -> str:

@@ -16,12 +16,11 @@ from torch.export import Dim, ExportedProgram
 
 from pyfuse.errors import InputError, PyfuseError, needs_extra
 from pyfuse.io import OutputGuard, atomic_path
-from pyfuse.models.checkpoint import one_line
+from pyfuse.models.checkpoint import PathLike, one_line
 from pyfuse.models.registry import (
     EXPORT_LOADERS,
     ModelSource,
     ModelSpec,
-    PathLike,
     model_files,
     resolve_model,
     spec_of,
@@ -64,15 +63,16 @@ def export_model(
         raise InputError("the name must end in .onnx, or in .pt2 for a torch.export program", subject=path)
     OutputGuard(model_files(model, weights), overwrite=overwrite or _is_our_program(path)).check(path, _ONNX_OPENING)
     network = unwrap(resolve_model(model, weights, "cpu"))
-    if isinstance(network, ExportedModel):
-        raise InputError("is already an export", subject=network.name, remedy="export the model that it came from")
-    network = copy.deepcopy(network).to("cpu", torch.float32).eval().requires_grad_(False)
-    network.register_forward_hook(lambda module, sources, result: split_output(result)[0])
+    if not isinstance(network, ExportedModel):
+        network = copy.deepcopy(network).to("cpu", torch.float32).eval().requires_grad_(False)
+        network.register_forward_hook(lambda module, sources, result: split_output(result)[0])
+    elif network.program is None:
+        raise InputError("ONNX cannot be exported again", subject=network.name, remedy="export the original model")
     serialise, load = _FORMATS[suffix]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r".*(axis name|LeafSpec)")  # torch's remarks to itself
         try:
-            content = serialise(network)
+            content = serialise(network.program if isinstance(network, ExportedModel) else _trace(network))
         except PyfuseError:
             raise
         except Exception as error:  # the tracer's errors, and those of a user's code, have no narrower base
@@ -87,6 +87,9 @@ def export_model(
 
 class ExportedModel(nn.Module):
     """An opened export. It has no parameters of its own, and gives its result on the device of its inputs."""
+
+    program: Any = None
+    """That of a `.pt2` file, which can be converted to ONNX."""
 
     def __init__(self, name: Path, run: Callable[[Tensor, Tensor], Any], shapes: Sequence[Sequence[Any]]) -> None:
         super().__init__()
@@ -115,9 +118,9 @@ def _trace(network: nn.Module) -> ExportedProgram:
     return program
 
 
-def _as_program(network: nn.Module) -> bytes:
+def _as_program(program: ExportedProgram) -> bytes:
     buffer = io.BytesIO()
-    torch.export.save(_trace(network), buffer, extra_files={_PROGRAM_MARK: ""})
+    torch.export.save(program, buffer, extra_files={_PROGRAM_MARK: ""})
     return buffer.getvalue()
 
 
@@ -139,7 +142,9 @@ def _load_program(path: Path, content: bytes | None = None) -> ExportedModel:
     def on(device: torch.device) -> nn.Module:  # a program names its device in its operators, which `to` would miss
         return move_to_device_pass(copy.deepcopy(program) if device.type != "cpu" else program, device).module()
 
-    return ExportedModel(path, lambda ir, vi: on(vi.device)(ir.to(inputs[0].dtype), vi.to(inputs[1].dtype)), shapes)
+    model = ExportedModel(path, lambda ir, vi: on(vi.device)(ir.to(inputs[0].dtype), vi.to(inputs[1].dtype)), shapes)
+    model.program = program
+    return model
 
 
 def _onnxruntime() -> Any:
@@ -150,14 +155,14 @@ def _onnxruntime() -> Any:
     return onnxruntime
 
 
-def _as_onnx(network: nn.Module) -> bytes:
+def _as_onnx(program: ExportedProgram) -> bytes:
     _onnxruntime()  # before the exporter can import it with its telemetry on
     with needs_extra("export", "ONNX export"):
         import onnx
         import onnxscript  # noqa: F401 (torch's exporter runs on it)
 
     exported = torch.onnx.export(
-        _trace(network),
+        program,
         input_names=["ir", "vi"],
         output_names=["fused"],
         dynamic_shapes=(_AXES, _AXES),

@@ -19,8 +19,10 @@ from torch import Tensor, nn
 from pyfuse.devices import choose_device
 from pyfuse.errors import InputError, about
 from pyfuse.models.checkpoint import (
+    NAME_THE_NETWORK,
     Header,
     Origin,
+    PathLike,
     assign_weights,
     is_untrained,
     origin_of,
@@ -32,7 +34,6 @@ from pyfuse.ops.checks import check_map, check_shape
 from pyfuse.torch_private import unwrap
 from pyfuse.user_code import import_object, split_reference
 
-PathLike = str | os.PathLike[str]
 ModelSource = PathLike | nn.Module
 Factory = Callable[..., nn.Module]
 
@@ -268,17 +269,17 @@ def load_model(source: PathLike = "bcmfifuse", weights: PathLike | None = None) 
             if weights is not None:
                 raise InputError("an exported model holds its own weights", remedy="leave out {weights}")
             return loader(Path(source)).eval()
-        factory, options, tensors = _find(source)
-        if weights is None and tensors is None:
+        factory, options, contents = _find(source)
+        if weights is not None:
+            header, _ = contents = read_weights(weights)
+            if header and source in SHIPPED and header.get("architecture") != SHIPPED[str(source)].architecture:
+                raise InputError(f"holds {_described(header)}, not {source}", subject=weights, remedy=NAME_THE_NETWORK)
+            options = options | _accepted(factory, header.get("options", {}))
+        if contents is None:
             return _build_without_weights(factory).eval()
-        header, tensors = tensors if weights is None and tensors else read_weights(weights or "")
-        if _accepts(factory, header.get("options")):
-            options = header["options"]
         model = _build(factory, options)
         with about(weights):
-            if (stored := header.get("architecture")) and origin_of(model).architecture not in (None, stored):
-                raise InputError(f"holds a {stored} model, not {source}", remedy="give this file as {model}")
-            assign_weights(model, header, tensors)
+            assign_weights(model, *contents)
         return model.eval()
 
 
@@ -296,23 +297,6 @@ def build_model(source: PathLike, options: Mapping[str, Any] | None = None) -> n
             raise InputError("an exported model cannot be trained", remedy="name its code or a checkpoint")
         factory, stored, _ = (ARCHITECTURES[source], {}, None) if source in ARCHITECTURES else _find(source)
         return _build(factory, stored | dict(options or {}))
-
-
-def load_weights(model: nn.Module, path: PathLike) -> None:
-    """Loads a checkpoint, a safetensors file or a state dict from `torch.save` into `model`. No pickled code runs.
-
-    The state dict may lie under "state_dict", "model_state_dict" or "model", and its names may bear the prefixes of
-    DDP, `torch.compile` or Lightning. Every tensor must be there and fit.
-
-    >>> import torch
-    >>> from pyfuse.models import load_weights
-    >>> torch.save({"epoch": 3, "model": {"module.weight": torch.tensor([0.75])}}, "last.pt")
-    >>> load_weights(layer := torch.nn.PReLU(), "last.pt")
-    >>> layer.weight.item()
-    0.75
-    """
-    with about(path):
-        assign_weights(unwrap(model), *read_weights(path))
 
 
 def resolve_model(
@@ -365,33 +349,32 @@ def _find(source: PathLike) -> tuple[Factory, dict[str, Any], tuple[Header, dict
         return ARCHITECTURES[str(source)], {}, None
     path = shipped_path(str(source)) if source in SHIPPED else Path(source)
     if split_reference(source):
-        return import_object(source), {}, None
+        if isinstance(factory := import_object(source), nn.Module) or not callable(factory):
+            raise InputError(f"must be a class or a function that makes the model, not a {type(factory).__name__}")
+        return factory, {}, None
     if path.suffix == ".py":
         raise InputError(f"name the class or function too, as in {path.name}:Net")
     if not path.is_file():
         raise InputError(f"neither a checkpoint file, file.py:Class, an export nor one of {', '.join(list_models())}")
     header, tensors = read_checkpoint(path)
-    architecture, options = header.get("architecture"), header.get("options")
-    if architecture not in list(ARCHITECTURES):
-        cause = f"unknown architecture {architecture!r}" if architecture else f"holds a {header.get('class')}"
-        remedy = "name its code with {model:'file.py:Class'} and this file with {weights}"
-        raise InputError(f"{cause}, whose code pyfuse does not have", remedy=remedy)
-    if not isinstance(options, dict):
-        raise InputError("its pyfuse header is damaged")
-    return ARCHITECTURES[str(architecture)], options, (header, tensors)
+    if header.get("architecture") not in list(ARCHITECTURES):
+        raise InputError(f"holds {_described(header)}, whose code pyfuse does not have", remedy=NAME_THE_NETWORK)
+    return ARCHITECTURES[header["architecture"]], header["options"], (header, tensors)
 
 
-def _accepts(factory: Factory, options: Any) -> bool:
-    try:
-        inspect.signature(factory).bind(**options)
-    except (TypeError, ValueError):
-        return False
-    return bool(options)
+def _described(header: Header) -> str:
+    architecture = header.get("architecture")
+    return f"the architecture {architecture!r}" if architecture else f"a module of class {header.get('class')}"
+
+
+def _accepted(factory: Factory, options: dict[str, Any]) -> dict[str, Any]:
+    """Those that it has parameters for. A user's function may fix the others itself."""
+    parameters = inspect.signature(factory).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in options.items() if takes_any or name in parameters}
 
 
 def _build(factory: Factory, options: dict[str, Any]) -> nn.Module:
-    if isinstance(factory, nn.Module) or not callable(factory):
-        raise InputError(f"must be a class or a function that makes the model, not a {type(factory).__name__}")
     try:
         model = factory(**options)
     except TypeError as error:
@@ -404,13 +387,14 @@ def _build(factory: Factory, options: dict[str, Any]) -> nn.Module:
 
 
 def _build_without_weights(factory: Factory) -> nn.Module:
-    """Refuses random parameters. Those that a factory loads or sets come out the same twice, without its seeding."""
+    """Refuses random parameters, which are told from those that a factory loads or sets by building it twice."""
     torch.default_generator.manual_seed(_PROBE_SEED)
     model = _build(factory, {})
     if parameters := list(model.parameters()):
-        again = list(_build(factory, {}).parameters())
-        repeats = not any(map(nn.parameter.is_lazy, parameters)) and all(map(torch.equal, parameters, again))
+        pairs = zip(parameters, _build(factory, {}).parameters(), strict=False)
+        # A factory that seeds torch, or returns one object twice, would repeat random parameters too.
+        repeats = all(a is not b and not nn.parameter.is_lazy(a) and torch.equal(a, b) for a, b in pairs)
         if not repeats or torch.initial_seed() != _PROBE_SEED:
-            cause = "its parameters are random, and would give a meaningless picture"
+            cause = "got no weights, and random ones would give a meaningless picture"
             raise InputError(cause, remedy="{weights} names a file of trained ones")
     return model
