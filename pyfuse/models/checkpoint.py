@@ -56,12 +56,12 @@ def record_origin(model: nn.Module, origin: Origin) -> None:
 
 def record_random_weights(model: nn.Module) -> None:
     """Keeps a sample of each parameter for `is_untrained`. As a buffer it follows the model's device and dtype."""
-    model.register_buffer("_pyfuse_random_weights", torch.cat([*_weight_samples(model)]), persistent=False)
+    model.register_buffer("_initial_weight_samples", torch.cat([*_weight_samples(model)]), persistent=False)
 
 
 def is_untrained(model: nn.Module) -> bool:
     """Whether every layer still holds its random initial weights. False for a model that did not record them."""
-    initial = own_buffers(model := unwrap(model)).get("_pyfuse_random_weights")
+    initial = own_buffers(model := unwrap(model)).get("_initial_weight_samples")
     if initial is None:
         return False
     samples = _weight_samples(model)

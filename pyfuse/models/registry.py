@@ -45,16 +45,16 @@ _PROBE_SEED = 0x5EED_CAFE
 class ModelSpec:
     """What pyfuse cannot tell from a module. A model states it in an attribute `fusion_spec`; none is required.
 
-    channels: those of the visible image and of the picture. With 1 the model fuses luma and pyfuse restores the
-        colour; with 3 it takes and returns RGB.
-    halo: how many pixels away a source pixel can change an output pixel, so 1 for each 3x3 layer. With a halo, a
-        picture too large for memory runs on overlapping tiles. Leave it None if the model pools, normalises or attends
-        over the whole picture. It is rounded up to a multiple of `stride`.
-    stride: the model's total downsampling. Tiles start at multiples of it.
-    values_per_pixel: the most numbers alive at once in a forward pass, for each pixel. It decides when to use tiles.
-    attention_rounds: the model's `CMFC` and `FFB` blocks in running order, grouped so that a round's inputs depend on
-        the statistics of earlier rounds only. `forward` must then hand a keyword `statistics_hook` on to each of them.
-    float16: whether the weights are known to keep an 8-bit picture within one level under float16 autocast on a GPU.
+    - `channels` are those of the visible image and of the picture. With 1 the model fuses luma and pyfuse restores
+      the colour; with 3 it takes and returns RGB.
+    - `halo` is how many pixels away a source pixel can change an output pixel, so 1 for each 3x3 layer. With a halo, a
+      picture too large for memory runs on overlapping tiles. Leave it None if the model pools, normalises or attends
+      over the whole picture. It is rounded up to a multiple of `stride`.
+    - `stride` is the model's total downsampling. Tiles start at multiples of it.
+    - `values_per_pixel` is the most numbers alive at once in a forward pass, for each pixel. It decides when to tile.
+    - `attention_rounds` are the model's `CMFC` and `FFB` blocks in running order, grouped so that a round's inputs
+      depend on the statistics of earlier rounds only. `forward` must then pass a keyword `statistics_hook` to each.
+    - `float16` says that the weights keep an 8-bit picture within one level under float16 autocast on a GPU.
 
     >>> import torch
     >>> from pyfuse.models import ModelSpec, spec_of

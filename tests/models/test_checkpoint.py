@@ -1,15 +1,18 @@
 import json
+import os
+from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
+from torch import nn
 
 import pyfuse
 from pyfuse.errors import InputError
-from pyfuse.models import BCMFIFuse, TwoBranchGenerator, load_model, save_model
-from pyfuse.models.checkpoint import read_checkpoint
+from pyfuse.models import BCMFIFuse, TwoBranchGenerator, load_model, load_weights, save_model
+from pyfuse.models.checkpoint import origin_of, read_checkpoint
 
 
 def trained(model):
@@ -27,7 +30,7 @@ def test_a_saved_model_comes_back_whole(tmp_path, make):
     loaded = load_model(tmp_path / "m.safetensors")
     assert torch.equal(torch.get_rng_state(), random_state)
     assert not loaded.training
-    assert loaded.options == model.options
+    assert origin_of(loaded) == origin_of(model)
     assert torch.equal(loaded(*sources), model(*sources))
 
 
@@ -35,12 +38,14 @@ def test_a_saved_model_comes_back_whole(tmp_path, make):
     ("change", "message"),
     [
         (lambda header, tensors: header.update(format=99), "needs a newer pyfuse"),
-        (lambda header, tensors: header.update(architecture="other"), "unknown architecture"),
+        (lambda header, tensors: header.update(architecture="other"), "architecture 'other'.*file.py:Class"),
         (lambda header, tensors: header.update(trained=False), "untrained"),
         (lambda header, tensors: header["options"].update(width=10**9), "width must be"),
         (lambda header, tensors: tensors.pop("head.bias"), "do not fit.*head.bias"),
         (lambda header, tensors: tensors["head.bias"].fill_(torch.nan), "NaN"),
-        (lambda header, tensors: header.clear(), "no pyfuse header"),
+        (lambda header, tensors: header.clear(), "header is damaged"),
+        (lambda header, tensors: header.update(options=[]), "header is damaged"),
+        (lambda header, tensors: header["options"].update(colour=1), "cannot be built with"),
     ],
 )
 def test_a_damaged_checkpoint_is_refused(tmp_path, change, message):
@@ -51,14 +56,6 @@ def test_a_damaged_checkpoint_is_refused(tmp_path, change, message):
     save_file(tensors, tmp_path / "bad.safetensors", {"pyfuse": json.dumps(header)})
     with pytest.raises(InputError, match=f"bad.safetensors: .*{message}"):
         load_model(tmp_path / "bad.safetensors")
-
-
-def test_pickles_and_unknown_names_are_refused(tmp_path):
-    torch.save(BCMFIFuse(2, 1).state_dict(), tmp_path / "m.pt")
-    with pytest.raises(InputError, match="not a readable safetensors file"):
-        load_model(tmp_path / "m.pt")
-    with pytest.raises(InputError, match="nor one of bcmfifuse"):
-        load_model("bcmfuse")
 
 
 def test_fusing_with_untrained_weights_warns():
@@ -84,5 +81,78 @@ def test_a_wrapped_model_is_saved_without_its_wrapper(tmp_path):
     model = trained(BCMFIFuse(2, 1))
     save_model(torch.compile(model), tmp_path / "m.safetensors")
     torch.testing.assert_close(load_model(tmp_path / "m.safetensors").state_dict(), model.state_dict())
-    with pytest.raises(InputError, match="not a Linear"):
-        save_model(torch.nn.Linear(1, 1), tmp_path / "m.safetensors")
+
+
+def test_any_module_is_saved_with_its_tied_scalar_and_masking_tensors(tmp_path):
+    def make():
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.BatchNorm1d(2))
+        model[1].weight, model.gain = model[0].weight, nn.Parameter(torch.rand(()))
+        model.register_buffer("mask", torch.tensor([0, -torch.inf]))
+        return model
+
+    model, other = make(), make()
+    save_model(nn.DataParallel(model), tmp_path / "m.safetensors", trainer_state={"step": torch.ones(1)})
+    load_weights(other, tmp_path / "m.safetensors")
+    torch.testing.assert_close(other.state_dict(), model.state_dict())
+
+
+def prefixed(prefix, state):
+    return {prefix + name: x for name, x in state.items()}
+
+
+WAYS_TO_SAVE = {
+    "safetensors": save_file,
+    "state dict": torch.save,
+    "before torch 1.6": lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False),
+    "DDP and compiled": lambda state, path: torch.save({"model": prefixed("module._orig_mod.", state)}, path),
+    "a compiled part": lambda state, path: torch.save({n.replace("0.", "0._orig_mod."): state[n] for n in state}, path),
+    "Lightning": lambda state, path: torch.save({"epoch": 1, "state_dict": prefixed("model.", state)}, path),
+    "a script's": lambda state, path: torch.save(
+        {"args": Namespace(lr=1), "best": np.float64(31.5), "model": "net", "model_state_dict": state}, path
+    ),
+}
+
+
+@pytest.mark.parametrize("save", WAYS_TO_SAVE.values(), ids=WAYS_TO_SAVE)
+def test_weights_open_as_people_save_them(tmp_path, save):
+    model, other = (nn.ModuleDict({"model": nn.Sequential(nn.Conv2d(1, 2, 1), nn.BatchNorm2d(2))}) for _ in range(2))
+    save(model.state_dict(), tmp_path / "weights.bin")
+    load_weights(other, tmp_path / "weights.bin")
+    torch.testing.assert_close(other.state_dict(), model.state_dict())
+
+
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("made",)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({"state_dict": MakesAFolder()}, "could run code"),
+        (nn.PReLU(), r"save only model.state_dict\(\)"),
+        ({"epoch": 1, "generator": nn.PReLU().state_dict()}, "holds no state dict"),
+        ({}, "they lack weight"),
+        ({"weight": torch.ones(1), "bias": torch.ones(1)}, "also hold bias"),
+        ({"weight": torch.ones(2)}, "size mismatch for weight"),
+        ({"weight": torch.tensor([torch.inf])}, "weight are NaN or infinite"),
+        (b"", "not a readable"),
+        (b"PK\x03\x04 cut short", "is damaged"),
+        (None, "no such file"),
+    ],
+)
+def test_bad_weights_name_the_cause_and_run_nothing(tmp_path, monkeypatch, content, message):
+    monkeypatch.chdir(tmp_path)
+    if isinstance(content, bytes):
+        Path("w.pt").write_bytes(content)
+    elif content is not None:
+        torch.save(content, "w.pt")
+    with pytest.raises(InputError, match=f"^w.pt: .*{message}"):
+        load_weights(nn.PReLU(), "w.pt")
+    assert not Path("made").exists()
+
+
+def test_weights_saved_under_other_options_are_refused_though_their_shapes_fit(tmp_path):
+    save_model(trained(BCMFIFuse(2, 1, shrink=2)), tmp_path / "m.safetensors")
+    with pytest.raises(InputError, match="saved with the options"):
+        load_weights(BCMFIFuse(2, 1, shrink=4), tmp_path / "m.safetensors")

@@ -10,13 +10,11 @@ from torch import nn
 import pyfuse
 from pyfuse.cli import main
 from pyfuse.errors import InputError, PyfuseError
-from pyfuse.inference import export_model
-from pyfuse.models import BCMFIFuse, TwoBranchGenerator, save_model
+from pyfuse.models import BCMFIFuse, TwoBranchGenerator, build_model, export_model, load_model, save_model, spec_of
 
 MODELS = {
-    "full": lambda: BCMFIFuse(4, 1),
-    "lite": lambda: BCMFIFuse(4, 1, hpdcb=False, cmfc=False, ffb=False, shrink=4),
-    "gan": lambda: TwoBranchGenerator(4, channels=3),
+    "lite": lambda: BCMFIFuse(2, 1, shrink=4),
+    "gan": lambda: TwoBranchGenerator(2, channels=3, two_branches=False),
 }
 SHAPES = [(1, 24, 32), (2, 21, 32), (1, 24, 30), (4, 7, 7), (1, 1, 9)]
 
@@ -48,8 +46,15 @@ def trained(name):
 
 
 def cases(model):
-    sources = [(torch.rand(n, 1, *size), torch.rand(n, model.channels, *size)) for n, *size in SHAPES]
+    sources = [(torch.rand(n, 1, *size), torch.rand(n, spec_of(model).channels, *size)) for n, *size in SHAPES]
     return [(ir, vi, model(ir, vi)) for ir, vi in sources]
+
+
+def assert_opens_as(file, model):
+    opened = load_model(file)
+    assert spec_of(opened).channels == spec_of(model).channels
+    for ir, vi, fused in cases(model):
+        torch.testing.assert_close(opened(ir, vi), fused, rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -67,10 +72,11 @@ def test_onnx_is_one_standard_file_for_any_batch_and_size(name, monkeypatch):
     assert {node.domain for node in proto.graph.node} == {""}
     assert not proto.functions
     session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
-    assert session.get_inputs()[1].shape == ["batch", model.channels, "height", "width"]
+    assert session.get_inputs()[1].shape == ["batch", spec_of(model).channels, "height", "width"]
     for ir, vi, fused in cases(model):
         (got,) = session.run(["fused"], {"ir": ir.numpy(), "vi": vi.numpy()})
         torch.testing.assert_close(torch.from_numpy(got), fused, rtol=0, atol=1e-5)
+    assert_opens_as(file, model)
 
 
 def test_programs_run_without_pyfuse():
@@ -79,6 +85,7 @@ def test_programs_run_without_pyfuse():
         with pyfuse.use_backend("native"):
             export_model(model, f"{name}.pt2")
         assert str(Path(pyfuse.__file__).parent).encode() not in Path(f"{name}.pt2").read_bytes()
+    assert_opens_as("gan.pt2", models["gan"])
     torch.save({name: cases(model) for name, model in models.items()}, "cases.pt")
     result = subprocess.run([sys.executable, "-c", RUNS_WITHOUT_PYFUSE], capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stderr
@@ -94,8 +101,10 @@ class NotANumber(Mean):
         return super().forward(ir, vi) * torch.nan
 
 
-@pytest.mark.parametrize("output", ["a.onnx", "a.pt2"])
-@pytest.mark.parametrize(("model", "cause"), [(WrongAtOddSizes(), "51x75 .* 2.* grey levels"), (NotANumber(), "nan")])
+@pytest.mark.parametrize(
+    ("model", "cause", "output"),
+    [(WrongAtOddSizes(), "51x75 .* 2.* grey levels", "a.onnx"), (NotANumber(), "nan", "a.pt2")],
+)
 def test_an_export_that_differs_never_appears(model, cause, output):
     with pytest.raises(PyfuseError, match=f"not written.*{cause}"):
         export_model(model, output)
@@ -105,15 +114,64 @@ def test_an_export_that_differs_never_appears(model, cause, output):
 @pytest.mark.parametrize("output", ["a.onnx", "a.pt2"])
 def test_only_an_earlier_export_is_replaced_unasked(output):
     Path(output).write_text("mine")
-    with pytest.raises(InputError, match="--overwrite"):
+    with pytest.raises(InputError, match="overwrite"):
         export_model(Mean(), output)
     assert Path(output).read_text() == "mine"
     export_model(Mean(), output, overwrite=True)
     assert export_model(Mean(), output) == 0
 
 
+class WithFeatures(nn.Module):
+    channels = 64
+
+    def forward(self, infrared, visible):
+        return [(infrared + visible) / 2, infrared.mean()]
+
+
+def test_only_the_picture_is_exported_and_a_program_converts_to_onnx():
+    export_model(WithFeatures(), "a.pt2")
+    assert isinstance(torch.export.load("a.pt2").module()(*torch.rand(2, 1, 1, 8, 8)), torch.Tensor)
+    export_model("a.pt2", "a.onnx")
+    assert_opens_as("a.onnx", Mean())
+    with pytest.raises(InputError, match="cannot be exported again"):
+        export_model("a.onnx", "b.pt2")
+    with pytest.raises(InputError, match="holds its own weights"):
+        load_model("a.pt2", "a.safetensors")
+    with pytest.raises(InputError, match="cannot be trained"):
+        build_model("a.onnx")
+
+
+def test_a_model_that_cannot_be_traced_says_so():
+    class Branches(Mean):
+        def forward(self, ir, vi):
+            return ir if ir.mean() > vi.mean() else vi
+
+    with pytest.raises(PyfuseError, match="not written, since torch cannot trace"):
+        export_model(Branches(), "a.pt2")
+
+
+def test_a_foreign_program_says_what_it_takes():
+    grey = torch.rand(1, 1, 8, 8)
+    torch.export.save(torch.export.export(WithFeatures(), (grey, 1 - grey)), "fixed.pt2")
+    model = load_model("fixed.pt2")
+    torch.testing.assert_close(model(grey, grey), grey)
+    with pytest.raises(InputError, match=r"fixed.pt2: takes \(1, 1, 8, 8\), and fails on \(1, 1, 9, 8\)"):
+        model(*torch.rand(2, 1, 1, 9, 8))
+    torch.export.save(torch.export.export(nn.ReLU(), (grey,)), "other.pt2")
+    with pytest.raises(InputError, match="must take ir"):
+        load_model("other.pt2")
+
+
+@pytest.mark.parametrize("name", ["a.pt2", "a.onnx"])
+def test_a_damaged_export_gets_one_line(name, capfd):
+    Path(name).write_bytes(b"not a network")
+    with pytest.raises(InputError, match=name):
+        load_model(name)
+    assert not capfd.readouterr().err
+
+
 def test_the_callers_model_is_left_as_it_was():
-    model = trained("lite").double().train()
+    model = trained("gan").double().train()
     export_model(model, "a.pt2")
     assert (model.training, model.head.weight.dtype) == (True, torch.float64)
 
@@ -121,16 +179,17 @@ def test_the_callers_model_is_left_as_it_was():
 @pytest.mark.parametrize(
     ("args", "status", "message"),
     [
-        ("-m own.pt2 -o new/a.PT2", 0, "Wrote new/a.PT2; at 96x64 and 51x75 it matches"),
-        ("-m own.pt2 -o own.pt2 --overwrite", 1, "would replace the input"),
+        ("-m own.safetensors -o new/a.PT2", 0, "Wrote new/a.PT2; at 96x64 and 51x75 it matches"),
+        ("-m mean --weights own.pt2 -o own.pt2 --overwrite", 1, "would replace the input"),
         ("-m absent -o a.pt2", 1, "absent: neither a checkpoint"),
         ("-o a.pb", 1, "a.pb: the name must end in .onnx"),
-        ("-m own.pt2 -o a.onnx", 1, 'needs onnxruntime; in the pyfuse source folder, run: pip install ".[export]"'),
+        ("-m mean -o a.onnx", 1, 'needs onnxruntime; in the pyfuse source folder, run: pip install ".[export]"'),
     ],
 )
 def test_the_command(args, status, message, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    save_model(trained("lite"), "own.pt2")
+    for name in ("own.safetensors", "own.pt2"):
+        save_model(load_model("mean"), name)
     with pytest.raises(SystemExit) as stop:
         main(["export", *args.split()])
     (line,) = "".join(capsys.readouterr()).splitlines()

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from pyfuse import losses, use_backend
 from pyfuse.errors import InputError
 from pyfuse.models import BCMFIFuse, Discriminator, TwoBranchGenerator
+from pyfuse.models.checkpoint import is_untrained
 from tests import equations
 from tests.equations import array, layer, relu
 
@@ -92,10 +93,10 @@ def test_export_gives_standard_operators():
 def test_a_model_knows_when_it_has_been_trained():
     model = BCMFIFuse(4, 1)
     model.head.requires_grad_(False)
-    assert not copy.deepcopy(model).double().trained
+    assert is_untrained(copy.deepcopy(model).double())
     model(*torch.rand(2, 1, 1, 8, 8)).sum().backward()
     torch.optim.SGD(model.parameters(), 0.1).step()
-    assert model.trained
+    assert not is_untrained(model)
 
 
 def test_hooks_reach_the_blocks_and_their_weights():

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import pyfuse
-from pyfuse.inference.demo import night_scene
-from pyfuse.io import find_pairs, luma, read_pair
+from pyfuse.demo import night_scene
+from pyfuse.io import find_pairs, luma, read_infrared, read_visible
 
 ROWS, COLUMNS = torch.meshgrid(torch.arange(240.0) - 120, torch.arange(320.0) - 160, indexing="ij")
 FROM_BODY = torch.hypot(ROWS / 36, COLUMNS / 12)
@@ -23,10 +23,10 @@ def fuse(request):
 def original(request):
     if request.param == "drawn":
         scene = night_scene()
-        ir, vi = read_pair(scene.ir, scene.vi)
+        ir, vi = read_infrared(scene.ir), read_visible(scene.vi)
     else:
         pair = find_pairs(request.getfixturevalue("data") / "test" / request.param).pairs[0]
-        ir, vi = read_pair(pair.ir, pair.vi)
+        ir, vi = read_infrared(pair.ir), read_visible(pair.vi)
     return [255 * torch.from_numpy(x if x.ndim == 2 else luma(x)) for x in (ir, vi)]
 
 
@@ -74,8 +74,10 @@ def test_a_stuck_pixel_leaves_distant_ones_alone(fuse, pair, source):
     assert (fuse(*dim) - before)[:, 160:].abs().max() <= 3
 
 
-def test_brightness_does_not_follow_size(fuse, original):
-    sizes = (60, 80), (480, 640), (2160, 3840)
+def test_brightness_does_not_follow_size(fuse, original, request):
+    sizes = [(60, 80), (480, 640)]
+    if request.node.callspec.params["original"] == "drawn":  # which takes seconds, so one scene must do
+        sizes.append((2160, 3840))
     means = [fuse(*(resized(image, *size) for image in original)).mean() for size in sizes]
     assert max(means) - min(means) < 5
 

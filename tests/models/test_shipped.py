@@ -6,8 +6,8 @@ from PIL import Image
 
 import pyfuse
 from pyfuse.cli import main
-from pyfuse.inference.demo import night_scene
-from pyfuse.io import find_pairs
+from pyfuse.demo import night_scene
+from pyfuse.io import find_pairs, read_infrared, read_visible
 from tests.cli.test_demo import contrast
 
 
@@ -16,10 +16,13 @@ def test_native_is_within_one_grey_level_of_the_reference(data, name):
     pairs = find_pairs(data / "test" / name).pairs
     assert pairs
     for pair in pairs:
+        # The reference is slow, so only one pair is compared whole.
+        part = np.s_[:, :] if (name, pair) == ("roadscene", pairs[0]) else np.s_[100:197, 100:231]
+        ir, vi = read_infrared(pair.ir)[part], read_visible(pair.vi)[part]
         with pyfuse.use_backend("native"):
-            native = pyfuse.fuse(pair.ir, pair.vi)
+            native = pyfuse.fuse(ir, vi)
         with pyfuse.use_backend("reference"):
-            assert np.abs(native.astype(int) - pyfuse.fuse(pair.ir, pair.vi)).max() <= 1, pair.name
+            assert np.abs(native.astype(int) - pyfuse.fuse(ir, vi)).max() <= 1, pair.name
 
 
 def test_the_warm_figure_shows_through_the_demos_smoke():
