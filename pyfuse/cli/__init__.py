@@ -10,10 +10,9 @@ from typing import Annotated
 import typer
 
 from pyfuse.cli.align import align
-from pyfuse.cli.demo import demo
 from pyfuse.cli.detect import detect
 from pyfuse.cli.eval import evaluate
-from pyfuse.cli.fuse import fuse
+from pyfuse.cli.fuse import demo, fuse
 from pyfuse.cli.models import doctor, export, models
 from pyfuse.cli.options import with_flag_groups
 from pyfuse.cli.terminal import report

@@ -1,4 +1,4 @@
-"""`pyfuse fuse`."""
+"""`pyfuse fuse` and `pyfuse demo`."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -63,6 +63,21 @@ def fuse(
             _fuse_video(ir, vi, output, job | {"fps": fps, "ir_offset": ir_offset, "mute": mute})
         else:
             _fuse_file(ir, vi, output, job)
+
+
+def demo(
+    output: Annotated[Path, Option("--output", "-o", help="The picture to write.")] = Path("pyfuse-demo.png"),
+    model: Model = "bcmfifuse",
+    weights: Weights = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Draw a night scene with a figure behind smoke, and fuse it."""
+    from pyfuse.demo import demo_picture
+    from pyfuse.io import OutputGuard, write_image
+
+    OutputGuard(overwrite=overwrite).claim(output)
+    write_image(output, demo_picture(model, weights))
+    say(f"Wrote {output}: visible, infrared and fused, side by side")
 
 
 def _fuse_video(ir: Path, vi: Path | None, output: Path, settings: dict[str, Any]) -> None:

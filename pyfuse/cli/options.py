@@ -17,13 +17,6 @@ Weights = Annotated[Path | None, Option(metavar="FILE", help="The weights of a m
 Overwrite = Annotated[bool, Option("--overwrite", help="Also replace files that pyfuse did not write. Never an input.")]
 Device = Annotated[str, Option(help="cpu, cuda, cuda:1 or the like; auto takes a GPU if there is one.")]
 Split = Annotated[str | None, Option(help="Only this part of a data set: train, val or test.")]
-FalseColour = Annotated[
-    bool, Option("--false-colour", help="Take the brightness of coloured infrared as its intensity.")
-]
-ThermalAlpha = Annotated[
-    bool, Option("--thermal-alpha", help="A lone picture's fourth channel is thermal, however it looks.")
-]
-MaxMegapixels = Annotated[float | None, Option(help="Refuse larger pictures.  [default: 200]")]
 
 
 @dataclass(frozen=True)
@@ -34,9 +27,13 @@ class ReadFlags:
         tuple[float, float] | None, Option(metavar="LOW HIGH", help="The infrared values to show as black and white.")
     ] = None
     black_hot: Annotated[bool, Option("--black-hot", help="The infrared is dark where it is hot.")] = False
-    false_colour: FalseColour = False
-    thermal_alpha: ThermalAlpha = False
-    max_megapixels: MaxMegapixels = None
+    false_colour: Annotated[
+        bool, Option("--false-colour", help="Take the brightness of coloured infrared as its intensity.")
+    ] = False
+    thermal_alpha: Annotated[
+        bool, Option("--thermal-alpha", help="A lone picture's fourth channel is thermal, however it looks.")
+    ] = False
+    max_megapixels: Annotated[float | None, Option(help="Refuse larger pictures.  [default: 200]")] = None
 
     def given(self) -> dict[str, Any]:
         """The flags that the user gave, as keywords of `pyfuse.alignment.PairOptions`."""

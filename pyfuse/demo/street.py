@@ -6,7 +6,7 @@ Positions in the street are metres: x to the right, y up, z away from the camera
 from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -45,7 +45,7 @@ class Canvas:
     def __init__(self) -> None:
         size = (WIDTH * OVERSAMPLING, HEIGHT * OVERSAMPLING)
         self._layers = [Image.new(mode, size) for mode in ("RGB", "L", "RGB")]  # in the order of Surface
-        self._pens = [ImageDraw.Draw(layer) for layer in self._layers]
+        self._pens: list[Any] = [ImageDraw.Draw(layer) for layer in self._layers]
 
     def polygon(self, surface: Surface, *points: Point) -> None:
         for pen, ink in zip(self._pens, surface, strict=True):

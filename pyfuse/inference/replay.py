@@ -31,7 +31,8 @@ _replays: "WeakKeyDictionary[nn.Module, Replay]" = WeakKeyDictionary()
 
 def describe_layers(model: nn.Module) -> tuple[list[Any], list[Tensor]] | None:
     """Each layer's type and settings, and their tensors. None if the model runs code that is not pyfuse's."""
-    layers, settings, tensors = [model], [], []
+    layers, settings = [model], []
+    tensors: list[Tensor] = []
     for layer in layers:
         kind, attributes = type(layer), vars(layer)
         own = {name: attributes[name] for name in attributes.keys() - _BASE_ATTRIBUTES}
