@@ -136,8 +136,6 @@ class Alignment:
             resampler = self._resampler = _Resampler(self.resized(*sizes).matrix, *sizes, ir.device)
         return resampler(ir)
 
-    warp_tensor = __call__  # OLD
-
 
 def size_of(shape: tuple[int, ...]) -> Size:
     """The size of an array of (H, W) or (H, W, C)."""

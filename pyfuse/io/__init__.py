@@ -4,7 +4,6 @@ from pyfuse.io.pair_names import Pair, Pairing
 from pyfuse.io.pairing import find_pairs
 from pyfuse.io.picture import LoadedPair, Picture, luma
 from pyfuse.io.picture import is_unit_range as is_unit_range  # OLD
-from pyfuse.io.picture import shift_luma as shift_luma  # OLD
 from pyfuse.io.read import (
     ImageSource,
     load_infrared,

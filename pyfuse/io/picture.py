@@ -139,16 +139,6 @@ def luma(rgb: Pixels) -> Pixels:
 _WEIGHTS = luma(np.eye(3, dtype=np.float32))
 
 
-def shift_luma(rgb: Pixels, change: Pixels) -> None:
-    """Add `change` to the luma of float (..., 3) pixels, in place, and keep their chroma.
-
-    Cb and Cr are differences from luma, so this equals a round trip through YCbCr.
-    """
-    for channel in range(3):  # broadcasting over an axis of three is several times slower
-        plane = rgb[..., channel]
-        plane += change
-
-
 def white_level(dtype: DTypeLike) -> int:
     """The value of white: the largest of an unsigned type, and 1 for floats."""
     samples = np.dtype(dtype)

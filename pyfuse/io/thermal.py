@@ -42,7 +42,8 @@ def apply_window(raw: Any, window: Window, *, black_hot: bool = False) -> Any:
         values = (wide - low).float().div_((high - low) or 1.0).clamp_(0, 1)
         if floating and not (raw.is_cpu and raw.sum().isfinite()):
             values.masked_fill_(~(finite := raw.isfinite()), np.nan)
-            values = values.where(finite, values.nanmedian().nan_to_num())
+            middle = finite.sum().view(1) // 2  # nanmedian would wait for a GPU
+            values = values.where(finite, values.flatten().sort().values.gather(0, middle).nan_to_num())
     if black_hot:
         values *= -1
         values += 1
@@ -119,10 +120,6 @@ def scene_rows(raw: np.ndarray, vi_shape: tuple[int, ...]) -> slice:
         if bool(above) != bool(below):
             return slice(surplus, None) if above else slice(-surplus)
     return slice(None)
-
-
-def without_telemetry(raw: np.ndarray, vi_shape: tuple[int, ...]) -> np.ndarray:  # OLD
-    return raw[scene_rows(raw, vi_shape)]
 
 
 def _fills(values: np.ndarray, usable: np.ndarray, extremes: Window) -> dict[float, np.ndarray]:
