@@ -11,7 +11,7 @@ from pyfuse.nn import CMFC, FFB, HPDCB, Conv3x3
 from pyfuse.nn.attention import StatisticsHook
 from pyfuse.nn.conv import can_bypass, unit_tanh
 from pyfuse.ops.blocks import block_means, block_mix
-from pyfuse.ops.gate import pooled_gate
+from pyfuse.ops.gating import pooled_gate
 from pyfuse.torch_private import has_hooks
 
 MAX_DEPTH = 16
@@ -81,9 +81,9 @@ class BCMFIFuse(FusionModel):
         self.decoder = nn.ModuleList(Conv3x3(width, width, 0.2) for _ in range(depth))
         record_random_weights(self)
 
-    def forward(self, ir: Tensor, vi: Tensor, *, statistics_hook: StatisticsHook | None = None, settle=None) -> Tensor:  # type: ignore  # noqa
+    def forward(self, ir: Tensor, vi: Tensor, *, statistics_hook: StatisticsHook | None = None) -> Tensor:
         """Fuses two (N, 1, H, W) images on 0-1 into a third. `statistics_hook` goes to each attention block."""
-        return self._picture(self._decode(self._encode(ir, vi, None, statistics_hook or settle)), ir, vi)
+        return self._picture(self._decode(self._encode(ir, vi, None, statistics_hook)), ir, vi)
 
     @property
     def fusion_spec(self) -> ModelSpec:

@@ -4,6 +4,7 @@ import json
 import os
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from pyfuse.errors import InputError, about
+from pyfuse.errors import InputError, PyfuseError, about
 from pyfuse.io.atomic import atomic_path
 from pyfuse.torch_private import own_buffers, uncompiled_name, unwrap
 
@@ -179,10 +180,8 @@ def assign_weights(model: nn.Module, header: Header, tensors: dict[str, Tensor])
     masks = {name for name, x in model.named_buffers() if not nn.parameter.is_lazy(x) and x.isinf().any()}
     if broken := [name for name, x in given.items() if not x.isfinite().all() and names.get(name) not in masks]:
         raise InputError(f"some weights of {broken[0]} are NaN or infinite")
-    try:
+    with quoting_errors("the weights do not fit the model"):
         missing, extra = model.load_state_dict({names.get(name, name): x for name, x in given.items()}, strict=False)
-    except RuntimeError as error:
-        raise InputError(f"the weights do not fit the model ({one_line(error)})") from error
     if missing or extra:
         example = f"lack {missing[0]}" if missing else f"also hold {extra[0]}"
         cause = f"the weights do not fit a {type(model).__name__}: they {example}"
@@ -190,9 +189,15 @@ def assign_weights(model: nn.Module, header: Header, tensors: dict[str, Tensor])
         raise InputError(f"{cause} ({len(missing)} tensors missing, {len(extra)} left over)", remedy=remedy)
 
 
-def one_line(error: BaseException) -> str:
-    """Another library's message, short enough to quote in ours."""
-    return " ".join(str(error).split())[:300]
+@contextmanager
+def quoting_errors(cause: str, subject: PathLike | None = None) -> Iterator[None]:
+    """Raises `cause` for an error of a library whose errors have no narrower base, and quotes its message."""
+    try:
+        yield
+    except PyfuseError:
+        raise
+    except Exception as error:
+        raise InputError(f"{cause} ({' '.join(str(error).split())[:300]})", subject=subject) from error
 
 
 def __getattr__(name: str) -> Any:  # SHIM

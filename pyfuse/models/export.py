@@ -5,7 +5,8 @@ import io
 import os
 import warnings
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from torch.export import Dim, ExportedProgram
 
 from pyfuse.errors import InputError, PyfuseError, needs_extra
 from pyfuse.io import OutputGuard, atomic_path
-from pyfuse.models.checkpoint import PathLike, one_line
+from pyfuse.models.checkpoint import PathLike, quoting_errors
 from pyfuse.models.registry import (
     EXPORT_LOADERS,
     ModelSource,
@@ -69,15 +70,8 @@ def export_model(
     elif network.program is None:
         raise InputError("ONNX cannot be exported again", subject=network.name, remedy="export the original model")
     serialise, load = _FORMATS[suffix]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r".*(axis name|LeafSpec)")  # torch's remarks to itself
-        try:
-            content = serialise(network.program if isinstance(network, ExportedModel) else _trace(network))
-        except PyfuseError:
-            raise
-        except Exception as error:  # the tracer's errors, and those of a user's code, have no narrower base
-            cause = f"not written, since torch cannot trace the model for every size ({one_line(error)})"
-            raise PyfuseError(cause, subject=path) from error
+    with _quietly(), quoting_errors("not written, since torch cannot trace the model for every size", path):
+        content = serialise(network.program if isinstance(network, ExportedModel) else _trace(network))
     exported = load(path, content)
     difference = max(_checked_difference(network, exported, shape, path) for shape in CHECKED_SHAPES)
     with atomic_path(path) as temporary:
@@ -97,14 +91,18 @@ class ExportedModel(nn.Module):
         channels = [shape[1] if isinstance(shape[1], int) else 1 for shape in shapes if len(shape) == 4]
         if len(shapes) != 2 or channels not in ([1, 1], [1, 3]):
             raise InputError(f"must take ir (N, 1, H, W) and vi (N, 1 or 3, H, W), not {shapes}", subject=name)
-        self.name, self.fusion_spec, self._run, self._shape = name, ModelSpec(channels[1]), run, shapes[1]
+        self.name, self.fusion_spec, self.run, self._shape = name, ModelSpec(channels[1]), run, shapes[1]
 
     def forward(self, ir: Tensor, vi: Tensor) -> Tensor:
-        try:
-            return split_output(self._run(ir, vi))[0]
-        except Exception as error:  # ONNX Runtime's errors have no narrower base
-            cause = f"takes {self._shape}, and fails on {tuple(vi.shape)} ({one_line(error)})"
-            raise InputError(cause, subject=self.name) from error
+        with quoting_errors(f"takes {self._shape}, and fails on {tuple(vi.shape)}", self.name):
+            return split_output(self.run(ir, vi))[0]
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r".*(axis name|LeafSpec|buffer is not writable)")  # torch's remarks to itself
+        yield
 
 
 def _trace(network: nn.Module) -> ExportedProgram:
@@ -129,12 +127,8 @@ def _load_program(path: Path, content: bytes | None = None) -> ExportedModel:
 
     if not content and not zipfile.is_zipfile(path):  # torch would log a traceback before it raised
         raise InputError("not a torch.export program", subject=path)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r".*(LeafSpec|buffer is not writable)")  # torch's remarks to itself
-            program = torch.export.load(io.BytesIO(content or path.read_bytes()))
-    except Exception as error:  # a damaged archive can raise anything
-        raise InputError(f"not a program that this torch can read ({one_line(error)})", subject=path) from error
+    with _quietly(), quoting_errors("not a program that this torch can read", path):
+        program = torch.export.load(io.BytesIO(content or path.read_bytes()))
     inputs = [node.meta.get("val") for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
     shapes = [tuple(getattr(example, "shape", ())) for example in inputs]
 
@@ -184,10 +178,8 @@ def _load_onnx(path: Path, content: bytes | None = None) -> ExportedModel:
     options = runtime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 4  # its errors are raised, and need not be printed as well
-    try:  # by path, since larger models keep their weights in a file beside it
+    with quoting_errors("ONNX Runtime cannot open it", path):  # by path, since weights may lie in a file beside it
         session = runtime.InferenceSession(content or str(path), options, providers=["CPUExecutionProvider"])
-    except Exception as error:  # ONNX Runtime's errors have no narrower base
-        raise InputError(f"ONNX Runtime cannot open it ({one_line(error)})", subject=path) from error
     inputs = sorted(session.get_inputs(), key=lambda x: x.name != "ir")
 
     def run(*sources: Tensor) -> Tensor:
@@ -204,13 +196,11 @@ _FORMATS = {".onnx": (_as_onnx, _load_onnx), ".pt2": (_as_program, _load_program
 EXPORT_LOADERS.update({suffix: load for suffix, (_, load) in _FORMATS.items()})
 
 
-def _checked_difference(network: nn.Module, exported: nn.Module, shape: tuple[int, int, int], path: Path) -> float:
+def _checked_difference(network: nn.Module, exported: ExportedModel, shape: tuple[int, int, int], path: Path) -> float:
     sources = _sources(network, shape)
     failure = f"not written, since at {shape[2]}x{shape[1]} pixels the exported model"
-    try:
-        difference = (exported(*sources) - network(*sources)).abs().max().item()
-    except (InputError, RuntimeError) as error:
-        raise PyfuseError(f"{failure} fails ({one_line(error.__cause__ or error)})", subject=path) from error
+    with quoting_errors(f"{failure} fails", path):
+        difference = (split_output(exported.run(*sources))[0] - network(*sources)).abs().max().item()
     if not difference <= TOLERANCE:
         raise PyfuseError(f"{failure} differs from the original by {difference * 255:.2g} grey levels", subject=path)
     return difference

@@ -6,6 +6,7 @@ It returns the picture, shaped like `vi`, or a tuple or list `(picture, *feature
 
 import inspect
 import os
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -39,6 +40,7 @@ Factory = Callable[..., nn.Module]
 
 MAX_WIDTH = 512
 _PROBE_SEED = 0x5EED_CAFE
+_VISIBLE_FIRST = re.compile(r"(\w+_)?(vi|vis|visible|rgb)(_\w+)? (\w+_)?(ir|inf|infrared|thermal)(_\w+)?", re.I)
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,20 @@ def check_sources(ir: Tensor, vi: Tensor, channels: int) -> None:
     batch, _, height, width = ir.shape
     check_shape("ir", ir, (batch, 1, height, width))
     check_shape("vi", vi, (batch, channels, height, width))
+
+
+def check_forward(model: nn.Module) -> None:
+    """Refuses a `forward` that cannot take `(ir, vi)`, or whose names show that it wants them the other way round."""
+    if not inspect.ismethod(forward := unwrap(model).forward):  # TorchScript's has no signature
+        return
+    signature = inspect.signature(forward)
+    try:
+        fits = not _VISIBLE_FIRST.fullmatch(" ".join(signature.bind("ir", "vi").arguments))
+    except TypeError:
+        fits = False
+    if not fits:
+        cause = f"a model's forward must take (ir, vi), not ({', '.join(signature.parameters)})"
+        raise InputError(cause, remedy="wrap it in a module that does")
 
 
 def check_count(name: str, value: int, most: int, least: int = 1) -> None:
@@ -313,6 +329,7 @@ def resolve_model(
     if isinstance(model, nn.Module):
         if weights is not None:
             raise InputError("a module keeps its own weights", remedy="call load_weights, and leave out {weights}")
+        check_forward(model)
         if is_untrained(model):
             warnings.warn("this model is untrained, so its picture means nothing; see pyfuse.load_model", stacklevel=3)
         return model
@@ -381,6 +398,7 @@ def _build(factory: Factory, options: dict[str, Any]) -> nn.Module:
         raise InputError(f"cannot be built with {options or 'no arguments'} ({error})") from error
     if not isinstance(model, nn.Module):
         raise InputError(f"gave a {type(model).__name__}, not an nn.Module")
+    check_forward(model)
     if options and origin_of(model) == (None, {}):
         record_origin(model, Origin(None, options))
     return model

@@ -10,13 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from pyfuse.nn.conv import ConvWeights, LinearWeights
-from pyfuse.ops.attention_gates import attention_gates, paired
-from pyfuse.ops.channel_gates import Modality, channel_gates
+from pyfuse.ops.attention import Modality, attention_gates, channel_gates, combined, merge, paired, spatial_attention
 from pyfuse.ops.checks import check_alike
-from pyfuse.ops.gate import Gated, gate
-from pyfuse.ops.merge import merge
-from pyfuse.ops.pool import Poolings, pool
-from pyfuse.ops.spatial_attention import combined, spatial_attention
+from pyfuse.ops.gating import Gated, Poolings, gate, pool
 
 
 class Statistics(NamedTuple):
@@ -29,14 +25,6 @@ class Statistics(NamedTuple):
     mean_exp: Tensor
     """The spatial softmax's denominator, mean(exp(z)), for each of the G spatial gates, shape (N, G, 1, 1)."""
 
-    @property
-    def peak(self) -> Tensor:  # SHIM
-        return self.max
-
-    @property
-    def partition(self) -> Tensor:  # SHIM
-        return self.mean_exp
-
 
 Region = tuple[slice, slice]
 """Rows and columns of a feature map."""
@@ -46,7 +34,6 @@ StatisticsHook = Callable[[nn.Module, ComputeStatistics], Statistics]
 """Given a block and a way to compute its statistics, returns those that it is to attend to."""
 PairPoolings = tuple[Poolings, Poolings]
 """The means and maxima of the infrared map and of the visible one."""
-Measure, Settle = ComputeStatistics, StatisticsHook  # SHIM
 
 
 class _GateWeights(nn.Module):
@@ -85,7 +72,7 @@ class _Attention(nn.Module):
             return Statistics(torch.stack(means).float(), torch.stack(maxima).float(), mean_exp)
 
         means, maxima, mean_exp = hook(self, compute)
-        ir_pools, vi_pools = (Poolings(means[i].to(p.mean), maxima[i].to(p.peak), p.maps) for i, p in enumerate(own))
+        ir_pools, vi_pools = (Poolings(means[i].to(p.mean), maxima[i].to(p.max), p.maps) for i, p in enumerate(own))
         channel = channel_gates(of_ir._replace(poolings=ir_pools), of_vi._replace(poolings=vi_pools), per_modality)
         return paired(channel, combined(ir_gate, vi_gate, (exp_z / mean_exp).to(shared)))
 

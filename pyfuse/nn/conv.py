@@ -5,9 +5,8 @@ from typing import Any, TypeGuard, TypeVar
 from torch import Tensor, nn
 
 from pyfuse.errors import InputError
-from pyfuse.ops.conv3x3 import Conv, conv3x3
-from pyfuse.ops.hpdcb import DILATIONS, hpdcb, pooled_hpdcb
-from pyfuse.ops.pool import Poolings
+from pyfuse.ops.conv import DILATIONS, Conv, conv3x3, hpdcb, pooled_hpdcb
+from pyfuse.ops.gating import Poolings
 from pyfuse.torch_private import has_global_hooks, has_hooks, own_parameters
 
 Block = TypeVar("Block", bound=nn.Module)

@@ -9,8 +9,8 @@ from pyfuse.errors import InputError
 from pyfuse.nn.conv import Conv3x3, can_bypass, unit_tanh
 from pyfuse.ops.batch_norm import batch_norm
 from pyfuse.ops.checks import check_map
-from pyfuse.ops.conv3x3 import Norm, normed_conv3x3
-from pyfuse.ops.sigmoid_gate import sigmoid_gate
+from pyfuse.ops.conv import Norm, normed_conv3x3
+from pyfuse.ops.gating import sigmoid_gate
 from pyfuse.torch_private import has_hooks, own_buffers, own_parameters
 
 

@@ -55,7 +55,16 @@ def seeded():
 
 instance, number = Net(), 3
 shared = lambda: instance
-lazy = lambda: nn.LazyConv2d(1, 1)
+
+def lazy():
+    model = nn.Module()
+    model.layer, model.forward = nn.LazyConv2d(1, 1), torch.maximum
+    return model
+
+class VisibleFirst(nn.Module):
+    def forward(self, image_vis, image_ir): ...
+
+one_input = lambda: nn.Identity()
 no_module = lambda: {}
 needs_width = lambda width: Net(width)
 """
@@ -133,7 +142,7 @@ def test_a_registered_function_is_listed_built_and_named_in_checkpoints(capsys):
     @register_model
     def tiny(width, bias=True):
         """One layer."""
-        return nn.Conv2d(2, width, 1, bias=bias)
+        return nn.Bilinear(2, 2, width, bias=bias)
 
     model = tiny(3, bias=False)
     assert origin_of(copy.deepcopy(model)) == origin_of(build_model("tiny", {"width": 3, "bias": False}))
@@ -252,6 +261,8 @@ def test_an_existing_file_goes_before_code():
         ("net.py:number", "class or a function .*not a int"),
         ("net.py:no_module", "gave a dict"),
         ("net.py:needs_width", "cannot be built with no arguments .*width"),
+        ("net.py:one_input", r"must take \(ir, vi\), not \(input\)"),
+        ("net.py:VisibleFirst", r"must take \(ir, vi\), not \(image_vis, image_ir\)"),
         (None, "must be a name, a path or an nn.Module"),
     ],
 )

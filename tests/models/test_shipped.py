@@ -38,7 +38,17 @@ def test_visible_texture_survives():
 
 def test_the_command_fuses_a_real_folder_in_colour(data, tmp_path):
     with pytest.raises(SystemExit) as exit_:
-        main(["fuse", str(data / "test/msrs/ir"), str(data / "test/msrs/vi"), "-o", str(tmp_path)])
+        main(
+            [
+                "fuse",
+                str(data / "test/msrs/ir"),
+                str(data / "test/msrs/vi"),
+                "-o",
+                str(tmp_path),
+                "-m",
+                "bcmfifuse-lite",
+            ]
+        )
     assert exit_.value.code == 0
     assert sorted(path.name for path in tmp_path.iterdir()) == sorted(p.name for p in (data / "test/msrs/ir").iterdir())
     with Image.open(tmp_path / "00107D.png") as picture:
