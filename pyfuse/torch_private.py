@@ -60,7 +60,7 @@ def own_modules(module: nn.Module) -> Mapping[str, nn.Module | None]:
 def unwrap(module: nn.Module) -> nn.Module:
     """The module inside any `torch.compile`, DDP and DataParallel wrappers."""
     is_parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
-    inner = own_modules(module).get("module" if is_parallel else "_orig_mod")
+    inner = getattr(module, "module" if is_parallel else "_orig_mod", None)
     return module if inner is None else unwrap(inner)
 
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from pyfuse.errors import InputError, PyfuseError, about
 from pyfuse.io.atomic import atomic_path
-from pyfuse.torch_private import own_buffers, uncompiled_name, unwrap
+from pyfuse.torch_private import uncompiled_name, unwrap
 
 FORMAT = 1
 TRAINER_PREFIX = "trainer/"
@@ -62,7 +62,7 @@ def record_random_weights(model: nn.Module) -> None:
 
 def is_untrained(model: nn.Module) -> bool:
     """Whether every layer still holds its random initial weights. False for a model that did not record them."""
-    initial = own_buffers(model := unwrap(model)).get("_initial_weight_samples")
+    initial = getattr(model := unwrap(model), "_initial_weight_samples", None)
     if initial is None:
         return False
     samples = _weight_samples(model)

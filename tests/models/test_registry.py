@@ -138,6 +138,12 @@ def test_the_baselines_fuse():
     assert [pyfuse.fuse(ir, vi, name)[0, 0] for name in ("mean", "max")] == [151, 200]
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_torchscript_module_is_a_model_too():
+    ir, vi = np.full((4, 4), 200, np.uint8), np.full((4, 4), 101, np.uint8)
+    assert pyfuse.fuse(ir, vi, torch.jit.script(load_model("max")))[0, 0] == 200
+
+
 def test_a_registered_function_is_listed_built_and_named_in_checkpoints(capsys):
     @register_model
     def tiny(width, bias=True):
