@@ -3,6 +3,6 @@
 Written from the definitions alone. It shares no code with pyfuse, so that agreement means something.
 """
 
-from .conventions import matlab, standard
+from .conventions import cddfuse, matlab, standard, vifb
 
-__all__ = ["matlab", "standard"]
+__all__ = ["cddfuse", "matlab", "standard", "vifb"]

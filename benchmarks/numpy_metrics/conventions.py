@@ -73,3 +73,50 @@ def standard(ir: Levels, vi: Levels, fused: Levels) -> dict[str, float]:
         "Qcv": perception.qcv(*images),
     }
     return {name: float(score) for name, score in scores.items()}
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def cddfuse(ir: Levels, vi: Levels, fused: Levels) -> dict[str, float]:
+    """The 12 scores of CDDFuse's evaluator, bugs included."""
+    images = as_floats(ir, vi, fused)
+    squared_error = statistics.mean_squared_error(*images)
+    inner_share = (fused.shape[0] - 1) * (fused.shape[1] - 1) / fused.size
+    scores = {
+        "EN": statistics.entropy(fused),
+        "SF": statistics.spatial_frequency(images[2], per_difference=True),
+        "SD": images[2].std(),
+        "AG": statistics.average_gradient(images[2], central=True) * inner_share,
+        "MSE": squared_error,
+        "PSNR": 10 * np.log10(images[2].max() ** 2 / squared_error),
+        "MI": statistics.mutual_information(ir, vi, fused) * np.log(2),
+        "CC": statistics.correlation(*images),
+        "SCD": statistics.correlation_of_differences(*images),
+        "VIF": structure.vif(*images, if_flat=1),
+        "Qabf": edges.qabf(*images, ties_score_one=False, wrap=False),
+        "SSIM": sum(structure.box_ssim(source, images[2]) for source in images[:2]),
+    }
+    return {name: float(score) for name, score in scores.items()}
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def vifb(ir: Levels, vi: Levels, fused: Levels) -> dict[str, float]:
+    """The 13 scores of VIFB on grey images, bugs included."""
+    images = as_floats(ir, vi, fused)
+    error = sum(np.linalg.norm(source - images[2]) for source in images[:2]) / (2 * fused.size)
+    stretched = [perception.stretched(image) for image in images]
+    scores = {
+        "EN": statistics.entropy(fused),
+        "SF": statistics.spatial_frequency(images[2], per_difference=False),
+        "SD": images[2].std(),
+        "AG": statistics.average_gradient(images[2], central=True),
+        "EI": statistics.edge_intensity(images[2]),
+        "CE": statistics.cross_entropy(ir, vi, fused),
+        "RMSE": error,
+        "PSNR": statistics.peak_signal_to_noise(error),
+        "MI": statistics.mutual_information(ir, vi, fused) * np.log(2),
+        "Qabf": edges.qabf(*(255 * image for image in images), ties_score_one=False, wrap=False),
+        "SSIM": 2 * structure.ssim_and_multiscale(*images)[0],
+        "Qcb": perception.qcb(*stretched),
+        "Qcv": perception.qcv(*stretched, frequency_scale=0.144),
+    }
+    return {name: float(score) for name, score in scores.items()}

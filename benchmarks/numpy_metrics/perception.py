@@ -30,6 +30,10 @@ def masked_contrast(image: Array) -> Array:
     return contrast * square / (square + 0.0001)
 
 
+def stretched(image: Array) -> Array:
+    return np.floor((image - image.min()) / np.ptp(image) * 255 + 0.5) if image.any() else image
+
+
 def qcb(ir: Array, vi: Array, fused: Array) -> float:
     radius = cycles_per_image(fused) / 15
     sensitivity = np.exp(-((radius / 15.3870) ** 2)) - 0.7622 * np.exp(-((radius / 1.3456) ** 2))

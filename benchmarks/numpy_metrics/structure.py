@@ -16,7 +16,7 @@ CONTRAST_CONSTANT = 58.5225
 SCALE_EXPONENTS = np.array([0.0448, 0.2856, 0.3001, 0.2363, 0.1333])
 
 
-def vif(ir: Array, vi: Array, fused: Array, finest_product_cap: float | None = None) -> float:
+def vif(ir: Array, vi: Array, fused: Array, finest_product_cap: float | None = None, if_flat: float = np.nan) -> float:
     if min(fused.shape) < 41:
         return np.nan
     images = [ir, vi, fused]
@@ -34,7 +34,7 @@ def vif(ir: Array, vi: Array, fused: Array, finest_product_cap: float | None = N
             distortion = np.maximum(result.variance - gain * covariance, VIF_FLOOR)
             kept[index] += np.log1p(gain**2 * variance / (distortion + VIF_NOISE)).sum()
             available[index] += np.log1p(variance / VIF_NOISE).sum()
-    return np.sum(kept / available)
+    return np.sum(np.where(available == 0, if_flat, kept / available))
 
 
 def halve(image: Array) -> Array:
@@ -62,6 +62,16 @@ def ssim_factors(ir: Array, vi: Array, fused: Array) -> tuple[Array, Array]:
         contrast /= source.variance + result.variance + CONTRAST_CONSTANT
         whole[index], contrast_only[index] = np.mean(luminance * contrast), contrast.mean()
     return whole, contrast_only
+
+
+def box_ssim(source: Array, fused: Array) -> float:
+    """scikit-image's default as CDDFuse calls it: a 7 x 7 box, sample covariances, and a dynamic range of 2."""
+    if min(fused.shape) < 7:
+        return np.nan
+    x, y = (LocalMoments(image, np.full(7, 1 / 7)) for image in (source, fused))
+    luminance = (2 * x.mean * y.mean + 0.0004) / (x.mean**2 + y.mean**2 + 0.0004)
+    contrast = (2 * 49 / 48 * x.covariance(y) + 0.0036) / (49 / 48 * (x.variance + y.variance) + 0.0036)
+    return np.mean(luminance * contrast)
 
 
 def ssim_and_multiscale(ir: Array, vi: Array, fused: Array) -> tuple[float, float]:

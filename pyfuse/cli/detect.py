@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from pyfuse.cli.options import METHOD_HELP, Device, Overwrite
+from pyfuse.cli.eval import MethodWeights
+from pyfuse.cli.options import METHOD_HELP, Device, Overwrite, PairFlags, Split
 from pyfuse.cli.terminal import print_table, progress_bar, report, say
 from pyfuse.errors import InputError
 
@@ -24,6 +25,7 @@ def detect(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A folder for the scores, predictions and drawn boxes.")
     ] = None,
+    weights: MethodWeights = None,
     detector: Annotated[str | None, typer.Option(help=_DETECTOR_HELP)] = None,
     predictions: Annotated[list[str] | None, typer.Option("--predictions", "-p", help=_PREDICTIONS_HELP)] = None,
     classes: Annotated[
@@ -37,20 +39,21 @@ def detect(
     resamples: Annotated[int, typer.Option(help="Of the bootstrap; 0 skips it.")] = 1000,
     seed: Annotated[int, typer.Option(help="Of the bootstrap.")] = 0,
     draw: Annotated[bool, typer.Option(help="Write every picture with its boxes into the output folder.")] = True,
-    split: Annotated[str | None, typer.Option(help="Only this part of a data set: train, val or test.")] = None,
+    split: Split = None,
     overwrite: Overwrite = False,
     device: Device = "auto",
+    *,
+    pair: PairFlags,
 ) -> None:
     """Score an object detector on infrared, visible and fused pictures."""
     if detector and predictions:
         raise InputError("give --detector or --predictions, not both")
     if detector_classes and not predictions:
         raise InputError("--detector-classes describes --predictions; a transformers detector names its own classes")
-    saved = _labelled_paths(predictions or [])
 
     from pyfuse.io import find_pairs
 
-    pairing = find_pairs(ir, vi, split=split)
+    pairing = find_pairs(ir, vi, split=split, thermal_alpha=pair.thermal_alpha)
     labels.stat()  # a mistyped name is reported before the wait for torch
     for problem in pairing.problems:
         report(problem)
@@ -58,8 +61,12 @@ def detect(
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
-    from pyfuse.evaluation.detection import Experiment, Settings, tables
+    from pyfuse.alignment import PairOptions
+    from pyfuse.evaluation.detection import Experiment, Settings
+    from pyfuse.evaluation.detection.results import tables
+    from pyfuse.evaluation.methods import named
 
+    saved = {name: str(path) for name, path in named(predictions or [], "sets of predictions").items()}
     settings = Settings(confidence, resamples, seed)
     with progress_bar() as bar:
         results = Experiment(
@@ -67,33 +74,21 @@ def detect(
             labels,
             saved or detector or _DEFAULT_DETECTOR,
             methods or (),
+            weights=weights or (),
+            options=PairOptions(**pair.given()),
             classes=classes,
             detector_classes=detector_classes,
-            rules=rules or (),
+            map=rules or (),
             device=device,
             track=lambda pairs, description: bar.track(pairs, description=description),
         ).run(settings, output, draw=draw, overwrite=overwrite)
     for cause in results.failed.values():
         report(cause)
-    print_table(tables.overall_table(results))
-    print_table(tables.class_table(results))
-    for note in (*pairing.passed_over, *tables.notes(results)):
+    for table in tables(results):
+        print_table(table)
+    for note in (*pairing.passed_over, *results.notes):
         say(note)
     if output:
         say(f"Wrote {output}")
     if pairing.problems or results.failed:
         raise typer.Exit(1)
-
-
-def _labelled_paths(specs: list[str]) -> dict[str, Path]:
-    from pyfuse.evaluation.methods import split_label
-
-    paths: dict[str, Path] = {}
-    for spec in specs:
-        label, rest = split_label(spec)
-        path = Path(str(rest))
-        name = label or (path.absolute().name if path.is_dir() else path.stem)
-        if name in paths:
-            raise InputError(f"two sets of predictions are called {name}; name them, as in LABEL={path}")
-        paths[name] = path
-    return paths

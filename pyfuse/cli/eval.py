@@ -1,14 +1,16 @@
 """`pyfuse eval`."""
 
-from contextlib import nullcontext
 from functools import cache, partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from pyfuse.cli.options import METHOD_HELP, Device, Overwrite
+from pyfuse.cli.options import METHOD_HELP, Device, Overwrite, PairFlags, Split
 from pyfuse.cli.terminal import print_table, progress_bar, report, say
+
+_WEIGHTS_HELP = "The weights of the method called NAME, which may be left out if only one needs any. Repeatable."
+MethodWeights = Annotated[list[str] | None, typer.Option(metavar="[NAME=]FILE", help=_WEIGHTS_HELP)]
 
 
 def evaluate(
@@ -18,9 +20,10 @@ def evaluate(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A folder for the report, CSV, JSON, Markdown and LaTeX.")
     ] = None,
+    weights: MethodWeights = None,
     convention: Annotated[str, typer.Option(help="standard, or a tool box's: matlab, cddfuse or vifb.")] = "standard",
     metrics: Annotated[str | None, typer.Option(help="Only these, with commas between: EN,SF,Qabf.")] = None,
-    split: Annotated[str | None, typer.Option(help="Only this part of a data set: train, val or test.")] = None,
+    split: Split = None,
     different_pairs: Annotated[
         bool, typer.Option("--different-pairs", help="Score each method on all that it has, even if others lack some.")
     ] = False,
@@ -29,28 +32,29 @@ def evaluate(
     seed: Annotated[int, typer.Option(min=0, help="Of the bootstrap.")] = 0,
     overwrite: Overwrite = False,
     device: Device = "auto",
+    *,
+    pair: PairFlags,
 ) -> None:
     """Score and rank fusion methods on a set of pairs. Under torchrun, the ranks split the pairs."""
+    from pyfuse.distributed import Cluster, join_cluster
     from pyfuse.io import find_pairs
-    from pyfuse.io.ranks import Rank
 
-    search = cache(partial(find_pairs, ir, vi, split=split))
-    if Rank.from_environment().world_size == 1:
+    search = cache(partial(find_pairs, ir, vi, split=split, thermal_alpha=pair.thermal_alpha))
+    if Cluster.from_environment().size == 1:
         search()  # a mistyped name is reported before the wait for torch; a rank must first join the others
 
-    import torch
+    from pyfuse.alignment import PairOptions
+    from pyfuse.evaluation import compare
+    from pyfuse.evaluation.comparison import intervals_table, means_table
 
-    from pyfuse.evaluation import compare, tables
-    from pyfuse.evaluation.ranks import on_every_rank
-    from pyfuse.training.cluster import join_cluster
-
-    # Only numbers pass between the ranks, so gloo serves whatever device the models run on.
-    with join_cluster(torch.device("cpu")) as cluster, progress_bar() if cluster.leads else nullcontext() as bar:
-        pairing = on_every_rank(cluster, search)
+    with join_cluster() as cluster, progress_bar(cluster.leads) as bar:
+        pairing = cluster.on_every_rank(search)
         comparison = compare(
             pairing,
             methods,
             output,
+            weights=weights or (),
+            options=cluster.on_every_rank(lambda: PairOptions(**pair.given())),
             convention=convention,
             metrics=None if metrics is None else metrics.replace(",", " ").split(),
             same_pairs=not different_pairs,
@@ -59,15 +63,15 @@ def evaluate(
             overwrite=overwrite,
             device=device,
             cluster=cluster,
-            track=partial(bar.track, description="Scoring") if bar else iter,
+            track=lambda pairs, description: bar.track(pairs, description=description),
             on_problem=report if cluster.leads else lambda problem: None,
         )
     if not cluster.leads:
         return  # never with status 1, on which torchrun would stop the leader before it has printed
-    print_table(tables.means_with_ranks_table(comparison))
+    print_table(means_table(comparison, with_ranks=True))
     if intervals:
-        print_table(tables.intervals_table(comparison))
-    for note in (*pairing.passed_over, *tables.notes(comparison)):
+        print_table(intervals_table(comparison))
+    for note in (*pairing.passed_over, *comparison.notes):
         say(note)
     if output:
         say(f"Wrote {output / 'report.html'} and the tables beside it")

@@ -11,7 +11,7 @@ from pyfuse.errors import Note, PyfuseError
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-    from pyfuse.evaluation.tables import Table
+    from pyfuse.evaluation.documents import Table
 
 
 def say(message: str) -> None:

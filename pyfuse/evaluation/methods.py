@@ -1,139 +1,158 @@
-"""The methods under comparison: folders of fused pictures, models, and the pixel mean and maximum."""
+"""The methods that `eval` and `detect` compare: folders of fused pictures, and models."""
 
 import os
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Mapping, Reversible, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from pyfuse.errors import InputError
-from pyfuse.evaluation.samples import eight_bit
-from pyfuse.inference.levels import Infrared
-from pyfuse.inference.model import ModelSource, resolve_model
-from pyfuse.inference.pair import fuse_decoded
-from pyfuse.inference.sources import naming, overlay
-from pyfuse.io import Pair, read_pair
+from pyfuse.devices import choose_device
+from pyfuse.errors import InputError, Note, about
+from pyfuse.inference import Fuser
+from pyfuse.io import Pair
 from pyfuse.io.pairing import find_results
-from pyfuse.metrics import read_levels
-from pyfuse.models import shipped_models
+from pyfuse.metrics.reading import Sources, read_image
+from pyfuse.models import ModelSource, list_models, shipped_models
+from pyfuse.models.registry import model_files
 
 Specs = Iterable[str | os.PathLike[str]] | Mapping[str, ModelSource]
-_ReadPair = Callable[[Path, Path], tuple[np.ndarray, np.ndarray]]
+Weights = Specs | str | os.PathLike[str]
+Track = Callable[[Sequence[Pair], str], Iterable[Pair]]
+CROPPED = "Scored only where the infrared covers the visible picture"
+_BASELINES = ("mean", "max")
 
 
-class _PixelMean(nn.Module):
-    def forward(self, ir: Tensor, vi: Tensor) -> Tensor:
-        # Half the pixels fall midway between levels; rounded to even, they would thin the odd levels and lower EN.
-        return (ir + vi) / 2 + 1e-6
-
-
-class _PixelMaximum(nn.Module):
-    def forward(self, ir: Tensor, vi: Tensor) -> Tensor:
-        return torch.maximum(ir, vi)
-
-
-_BASELINES = {"mean": _PixelMean, "max": _PixelMaximum}
-
-
-class Method(ABC):
+@dataclass
+class Method:
     """One way of getting a fused picture for a pair."""
 
-    def __init__(self, name: str, origin: str) -> None:
-        self.name = name
-        self.origin = origin  # in words, for reports
-        self.missing: dict[Pair, str] = {}  # the pairs that it is known to lack, each with a line that says why
-        self.files: list[Path] = []  # what it reads, and no output may replace
-        self.seconds: dict[Pair, float] = {}  # what a model took for each picture made so far
+    name: str
+    origin: str  # in words, for reports
+    files: list[Path]  # what it reads, and no output may replace
+    fuser: Fuser | None = None
+    pictures: dict[Pair, Path] = field(default_factory=dict)  # a folder's
+    missing: dict[Pair, Note] = field(default_factory=dict)  # the pairs that a folder lacks, and why
+    seconds: dict[Pair, float] = field(default_factory=dict)  # what a model took for each picture made so far
 
-    @abstractmethod
-    def picture(self, pair: Pair) -> np.ndarray:
-        """uint8 (H, W) or (H, W, 3), of the pair's size; or an InputError that names the file at fault."""
-
-
-class _Folder(Method):
-    def __init__(self, name: str, folder: Path, pairs: Sequence[Pair], read: _ReadPair) -> None:
-        super().__init__(name, f"folder {folder}")
-        self._read = read
-        self._paths = find_results(folder, pairs)
-        for pair, paths in self._paths.items():
-            self.files += paths
-            if not paths:
-                self.missing[pair] = f"{folder / pair.name}.*: no such picture"
-            elif len(paths) > 1:
-                self.missing[pair] = f"{', '.join(map(str, paths))}: ambiguous, since they share a name"
-        if pairs and not self.files:
-            raise InputError(f"{folder}: no picture is named after a pair, such as {pairs[0].name}.png")
-
-    def picture(self, pair: Pair) -> np.ndarray:
-        if pair in self.missing:
-            raise InputError(self.missing[pair])
-        (path,) = self._paths[pair]
-        fused = read_levels(path, "fused")
-        height, width = self._read(pair.ir, pair.vi)[0].shape
-        if fused.shape[:2] != (height, width):
-            raise InputError(f"{path}: is {fused.shape[1]}x{fused.shape[0]} but its sources are {width}x{height}")
-        return eight_bit(fused)
+    def picture(self, pair: Pair, sources: Sources, max_megapixels: float) -> np.ndarray:
+        """The part of the fusion that is scored, as uint8; or an InputError that names the file at fault."""
+        whole = sources.whole
+        if self.fuser:
+            # A first run also loads kernels and allocates workspace, so it is made again for its time.
+            for _ in range(1 if self.seconds else 2):
+                start = time.perf_counter()
+                with about(pair.ir):
+                    fused = self.fuser.fuse_registered(whole.ir, whole.vi, whole.coverage)
+                self.seconds[pair] = time.perf_counter() - start
+            return sources.crop(fused, self.name)
+        if note := self.missing.get(pair):
+            raise InputError(note.cause, subject=note.subject)
+        return to_uint8(sources.crop(read_image(self.pictures[pair], "fused", max_megapixels), self.pictures[pair]))
 
 
-class _Model(Method):
-    def __init__(self, name: str, origin: str, model: nn.Module, read: _ReadPair) -> None:
-        super().__init__(name, origin)
-        self._model = model
-        self._read = read
-
-    def picture(self, pair: Pair) -> np.ndarray:
-        ir, vi = self._read(pair.ir, pair.vi)
-        # A first run also loads kernels and allocates workspace, so it is made again for its time.
-        for _ in range(1 if self.seconds else 2):
-            infrared, visible = Infrared(ir.copy()), vi.copy()
-            start = time.perf_counter()
-            with naming(str(pair.ir)):
-                fused = fuse_decoded(overlay(infrared, vi.shape, self._model), visible, self._model)
-            self.seconds[pair] = time.perf_counter() - start
-        return fused
+def to_uint8(pixels: np.ndarray) -> np.ndarray:
+    """uint8 as it is, and 0-1 floats rounded."""
+    return pixels if pixels.dtype == np.uint8 else np.rint(pixels * 255).astype(np.uint8)
 
 
-def parse_methods(specs: Specs, pairs: Sequence[Pair], device: str = "auto") -> list[Method]:
-    """A method for each spec: a folder of fused pictures, a model's name, a checkpoint, `mean` or `max`.
+def parse_methods(specs: Specs, pairs: Sequence[Pair], weights: Weights = (), device: str = "auto") -> list[Method]:
+    """A method for each spec: a folder of fused pictures, or whatever `pyfuse.load_model` takes.
 
-    `LABEL=SPEC` names a method, as do the keys of a mapping, whose values may also be modules. A built-in name
-    goes before a folder of that name, which is then `./NAME`. Methods share the decoding of the latest pair, so
-    ask each of them for one pair before going on to the next.
+    A model's name goes before a folder of that name, which is then `./NAME`.
     """
-    read = lru_cache(1)(read_pair)
-    labelled = specs.items() if isinstance(specs, Mapping) else map(split_label, specs)
-    methods: dict[str, Method] = {}
-    for label, spec in labelled:
-        method = _method(label, spec, pairs, device, read)
-        if methods.setdefault(method.name, method) is not method:
-            raise InputError(f"two methods are called {method.name}; name them, as in LABEL={spec}")
-    return list(methods.values())
+    sources = named(specs, "methods")
+    models = {name: spec for name, spec in sources.items() if not _is_folder(spec)}
+    files = _assign_weights(weights, models)
+    return [
+        _model(name, spec, files.get(name), device) if name in models else _folder(name, Path(str(spec)), pairs)
+        for name, spec in sources.items()
+    ]
 
 
-def split_label(spec: str | os.PathLike[str]) -> tuple[str, ModelSource]:
-    if isinstance(spec, str) and "=" in spec and not Path(spec).exists():  # runs/lr=0.1 is a path
-        label, _, rest = spec.partition("=")
-        return label, rest
-    return "", spec
+def named(specs: Specs, what: str) -> dict[str, ModelSource]:
+    """Each spec under its label, or else under the name of its folder, file, class or factory."""
+    found: dict[str, ModelSource] = {}
+    for label, spec in _labelled(specs):
+        name = label or _default_name(spec)
+        if name in found:
+            raise InputError(f"two {what} are called {name}; name them, as in LABEL={spec}")
+        found[name] = spec
+    return found
 
 
-def _method(label: str, spec: ModelSource, pairs: Sequence[Pair], device: str, read: _ReadPair) -> Method:
+def _labelled(specs: Specs) -> Iterable[tuple[str, ModelSource]]:
+    def split(spec: str | os.PathLike[str]) -> tuple[str, ModelSource]:
+        # runs/lr=0.1 is a path, and so is the file in runs/lr=0.1/net.py:Net.
+        if isinstance(spec, str) and "=" in spec and not any(map(os.path.exists, (spec, spec.rpartition(":")[0]))):
+            return spec.partition("=")[::2]
+        return "", spec
+
+    return specs.items() if isinstance(specs, Mapping) else map(split, specs)
+
+
+def _default_name(spec: ModelSource) -> str:
     if isinstance(spec, nn.Module):
-        return _Model(label, f"module {type(spec).__name__}", resolve_model(spec), read)
-    if isinstance(spec, str) and spec in _BASELINES:
-        return _Model(label or spec, f"pixel {spec}", _BASELINES[spec](), read)
-    path, shipped = Path(spec), spec in shipped_models()
-    if not shipped and spec and path.is_dir():
-        return _Folder(label or path.absolute().name, path, pairs, read)
-    if not shipped and not path.is_file():
-        known = ", ".join([*shipped_models(), *_BASELINES])
-        raise InputError(f"{spec or repr(spec)}: neither a folder, a checkpoint nor one of {known}")
-    model = resolve_model(spec, device)
-    method = _Model(label or path.stem, f"model {spec} on {next(model.parameters()).device}", model, read)
-    method.files = [] if shipped else [path]
+        return type(spec).__name__
+    path = Path(spec)
+    return path.absolute().name if _is_folder(spec) else path.stem if path.is_file() else path.name.rpartition(":")[2]
+
+
+def _is_folder(spec: ModelSource) -> bool:
+    return not isinstance(spec, nn.Module) and spec not in ("", *list_models()) and Path(spec).is_dir()
+
+
+def _assign_weights(weights: Weights, models: Mapping[str, ModelSource]) -> dict[str, Path]:
+    """`NAME=FILE` goes to the method of that name, and a bare file to the only model that lacks weights of its own."""
+    complete = (*shipped_models(), *_BASELINES)
+    lacking = [n for n, x in models.items() if isinstance(x, str) and x not in complete and not Path(x).is_file()]
+    candidates = lacking or list(models)
+    remedy = "give {weights} once for a model, with its name in front, as in NAME=FILE"
+    assigned: dict[str, Path] = {}
+    for label, file in _labelled([weights] if isinstance(weights, str | os.PathLike) else weights):
+        name = label or (candidates[0] if len(candidates) == 1 else "")
+        if name not in models or name in assigned:
+            cause = f"cannot tell which model these weights are for ({', '.join(models) or 'no method is a model'})"
+            raise InputError(cause, subject=f"{label}={file}" if label else str(file), remedy=remedy)
+        assigned[name] = Path(str(file))
+    return assigned
+
+
+def _model(name: str, spec: ModelSource, weights: Path | None, device: str) -> Method:
+    if isinstance(spec, nn.Module):
+        return Method(name, f"module {type(spec).__name__}", [], Fuser(spec, weights=weights, device=device))
+    if not (spec in list_models() or ":" in str(spec) or Path(spec).is_file()):
+        known = f"a checkpoint, file.py:Class, module:factory nor one of {', '.join(list_models())}"
+        raise InputError(f"neither a folder, {known}", subject=spec or "''")
+    fuser = Fuser(spec, weights=weights, device=choose_device(device, share=True))
+    origin = f"model {spec}{f' with {weights}' if weights else ''} on {fuser.device}"
+    return Method(name, f"pixel {spec}" if spec in _BASELINES else origin, model_files(spec, weights), fuser)
+
+
+def _folder(name: str, folder: Path, pairs: Sequence[Pair]) -> Method:
+    method = Method(name, f"folder {folder}", [])
+    for pair, paths in find_results(folder, pairs).items():
+        method.files += paths
+        if len(paths) == 1:
+            method.pictures[pair] = paths[0]
+        elif paths:
+            method.missing[pair] = Note("ambiguous, since they share a name", subject=", ".join(map(str, paths)))
+        else:
+            method.missing[pair] = Note("no such picture", subject=f"{folder / pair.name}.*")
+    if pairs and not method.files:
+        raise InputError(f"no picture is named after a pair, such as {pairs[0].name}.png", subject=folder)
     return method
+
+
+def prefixed(prefix: str, note: Note) -> Note:
+    """The note with some words in front, and its remedy still open to either wording."""
+    subject = prefix if note.subject is None else f"{prefix}: {note.subject}"
+    return Note(note.cause, subject=subject, remedy=note.remedy)
+
+
+def nothing_left(what: str, problems: Reversible[Note]) -> InputError:
+    """The error for a job that has no pair to score, which quotes the last of `problems`."""
+    note = next((prefixed(what, problem) for problem in reversed(problems)), Note(what))
+    return InputError(note.cause, subject=note.subject, remedy=note.remedy)

@@ -1,9 +1,10 @@
-"""Score every method on every pair, one pair in memory at a time."""
+"""Score every method on every pair, with one pair in memory at a time."""
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -11,21 +12,19 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from pyfuse.errors import InputError
+from pyfuse.alignment import PairOptions
+from pyfuse.devices import choose_device, is_cuda
+from pyfuse.distributed import Cluster
+from pyfuse.errors import InputError, Note
 from pyfuse.evaluation.comparison import Comparison, MethodScores
-from pyfuse.evaluation.methods import Method, Specs, parse_methods
-from pyfuse.evaluation.outputs import prepare_outputs, write_outputs
-from pyfuse.evaluation.ranks import gathered, on_every_rank
-from pyfuse.evaluation.samples import Sample
+from pyfuse.evaluation.figures import Sample
+from pyfuse.evaluation.methods import Method, Specs, Track, Weights, nothing_left, parse_methods, prefixed, to_uint8
+from pyfuse.evaluation.report import check_folder, write_report
 from pyfuse.evaluation.statistics import summarise
 from pyfuse.io import Pair, Pairing
-from pyfuse.io.ranks import Rank
-from pyfuse.metrics import LOWER_IS_BETTER, Scores, evaluate, read_levels, select
-from pyfuse.ops.devices import choose_device
-from pyfuse.training.cluster import Cluster
-from pyfuse.transfer import is_cuda
+from pyfuse.metrics import LOWER_IS_BETTER, Region, Scores, evaluate, select
+from pyfuse.metrics.reading import read_sources
 
-_ALONE = Cluster(torch.device("cpu"))
 # Ranks meet this often, so that a failure is soon known and no wait outlasts the process group's timeout.
 _PAIRS_PER_ROUND = 8
 
@@ -35,6 +34,8 @@ def compare(
     methods: Specs,
     output: str | os.PathLike[str] | None = None,
     *,
+    weights: Weights = (),
+    options: PairOptions | None = None,
     convention: str = "standard",
     metrics: Sequence[str] | None = None,
     same_pairs: bool = True,
@@ -42,172 +43,141 @@ def compare(
     seed: int = 0,
     overwrite: bool = False,
     device: str = "auto",
-    cluster: Cluster = _ALONE,
-    track: Callable[[list[Pair]], Iterable[Pair]] = iter,
-    on_problem: Callable[[str], None] = lambda problem: None,
+    cluster: Cluster | None = None,
+    track: Track = lambda pairs, description: pairs,
+    on_problem: Callable[[Note], None] = lambda problem: None,
 ) -> Comparison:
-    """Compare `methods`, as `parse_methods` takes them, on what `find_pairs` found; write the files into `output`.
+    """Scores and ranks fusion methods on the pairs that `pyfuse.io.find_pairs` found.
 
-    A pair that one method lacks is left out for all, unless `same_pairs` is false. Every unusable file is named in
-    the result's `problems`, and to `on_problem` as soon as it is known. `track` wraps the pairs, as `tqdm` does.
-    The report shows at most `pictures` pairs. Having no pair to compare raises InputError. Models run
-    on `device`, by default a GPU if there is one, and so do the metrics if it is a CUDA GPU.
+    Each of `methods` is a folder of fused pictures, or whatever `pyfuse.load_model` takes, such as "bcmfifuse", "mean",
+    a checkpoint or "file.py:Class". "LABEL=" in front names it, as do the keys of a mapping, whose values may also be
+    modules. `weights` maps a method's name to its file; one file alone goes to the only model that lacks its own.
+    `options` says how to window and align the pairs, as for fusing. Where the infrared covers only a part of a picture,
+    that part is scored. `convention` and `metrics` are those of `pyfuse.metrics.evaluate`.
 
-    Given a `cluster`, all its ranks must make this call. They split the pairs, and only the leader writes.
+    A pair that one method lacks is left out for all, unless `same_pairs` is false. Every unusable file is named in the
+    result's `problems`, and to `on_problem` as soon as it is known. Having no pair to compare raises `InputError`.
+    `track(pairs, description)` wraps the pairs, as `tqdm` does. `seed` is the bootstrap's.
+
+    `output` is a folder for the tables and the report, which shows at most `pictures` pairs. Files there that pyfuse
+    did not write are replaced only with `overwrite`. Models run on `device`, by default a GPU if there is one, and so
+    do the metrics if it is a CUDA GPU. Given a `cluster`, all its ranks must make this call, and they split the pairs.
+
+    >>> from PIL import Image
+    >>> from pyfuse.evaluation import compare
+    >>> from pyfuse.io import find_pairs
+    >>> Image.new("L", (8, 8), 200).save("a_ir.png"); Image.new("L", (8, 8), 100).save("a_vi.png")
+    >>> compare(find_pairs("."), ["Average=mean", "max"], metrics=["MSE"]).means
+    {'Average': {'MSE': 2500.0}, 'max': {'MSE': 5000.0}}
     """
     if min(pictures, seed) < 0:
         raise InputError(f"pictures and seed cannot be negative, but are {pictures} and {seed}")
-    names = tuple(select(convention, metrics))
-    chosen = on_every_rank(cluster, lambda: choose_device(device, share=True))
-    parsed = on_every_rank(cluster, lambda: parse_methods(methods, pairing.pairs, device))
+    names, cluster = select(convention, metrics), cluster or Cluster()
+    chosen = cluster.on_every_rank(lambda: choose_device(device, share=True))
+    parsed = cluster.on_every_rank(lambda: parse_methods(methods, pairing.pairs, weights, device))
     if not parsed:
         raise InputError("name at least one method")
     inputs = [*pairing.files, *(file for method in parsed for file in method.files)]
     if output is not None:
-        cluster.from_leader(lambda: prepare_outputs(Path(output), inputs, overwrite))
+        cluster.from_leader(lambda: check_folder(Path(output), inputs, overwrite))
 
-    scorer = _Scorer(parsed, convention, names, same_pairs, chosen, on_problem)
-    for problem in pairing.problems:
-        scorer.note(problem)
-    for method in parsed:
-        for problem in method.missing.values():
-            scorer.note(f"{method.name}: {problem}")
-    pairs = [pair for pair in pairing.pairs if scorer.is_enough(sum(pair not in m.missing for m in parsed))]
+    problems = [*pairing.problems, *(prefixed(m.name, note) for m in parsed for note in m.missing.values())]
+    for problem in problems:
+        on_problem(problem)
+    scorer = _Scorer(parsed, options or PairOptions(), convention, names, chosen, len(parsed) if same_pairs else 1)
+    pairs = [pair for pair in pairing.pairs if sum(pair not in m.missing for m in parsed) >= scorer.quorum]
     job = [pair.name for pair in pairs], [method.name for method in parsed], convention, names
-    if any(other != job for other in gathered(cluster, lambda: job)):
+    if any(other != job for other in cluster.gather(lambda: job)):
         raise InputError("the ranks do not have the same pairs, methods and metrics; give every machine the same files")
-    scorer.score_all(pairs, pictures, cluster, track)
 
-    comparison = scorer.comparison(len(pairing.pairs), seed)
+    kept: dict[Pair, _Outcome] = {}
+    samples: list[Sample] = []
+
+    def wants_sample(index: int) -> bool:
+        # Samples are spread over the set, and the next pair stands in for one that fails.
+        return len(samples) * len(pairs) < (index + 1) * pictures
+
+    def score_share(indices: range) -> dict[int, _Outcome]:
+        return {index: scorer.score(pairs[index], wants_sample(index)) for index in cluster.share(indices)}
+
+    # Every rank records every outcome in the pairs' order, and so ends as one process would.
+    round_length = cluster.size * _PAIRS_PER_ROUND if cluster.size > 1 else 1
+    outcomes: dict[int, _Outcome] = {}
+    for index, pair in enumerate(track(pairs, "Scoring")):
+        if not outcomes:
+            for share in cluster.gather(partial(score_share, range(len(pairs))[index : index + round_length])):
+                outcomes |= share
+        outcome = outcomes.pop(index)
+        for problem in outcome.problems:
+            problems.append(problem)
+            on_problem(problem)
+        if len(outcome.scores) >= scorer.quorum:
+            kept[pair] = outcome._replace(sample=None)
+            if outcome.sample and wants_sample(index):
+                samples.append(outcome.sample)
+    if not kept:
+        raise nothing_left(f"no pair has a usable picture from {'every' if same_pairs else 'any'} method", problems)
+
+    scores = [_method_scores(method, names, list(kept.values())) for method in parsed]
+    summary = summarise(np.stack([x.values for x in scores]), np.isin(names, list(LOWER_IS_BETTER)), seed)
+    regions = {pair.name: outcome.region for pair, outcome in kept.items() if outcome.region}
+    result = Comparison(convention, names, list(kept), len(pairing.pairs), scores, summary, problems, regions, samples)
     if output is not None:
-        cluster.from_leader(lambda: write_outputs(comparison, Path(output), inputs, overwrite))
-    return comparison
+        cluster.from_leader(lambda: write_report(result, Path(output), inputs, overwrite))
+    return result
 
 
-class _Scores(NamedTuple):
+class _Row(NamedTuple):
     values: np.ndarray  # (metrics,)
-    reasons: dict[str, str]
     seconds: float
+    reasons: dict[str, str]
 
 
 class _Outcome(NamedTuple):
-    scores: dict[str, _Scores]  # by method
-    problems: list[str]
+    scores: dict[str, _Row]  # by method
+    problems: list[Note]
+    region: Region | None = None
     sample: Sample | None = None
 
 
+@dataclass(frozen=True)
 class _Scorer:
-    def __init__(
-        self,
-        methods: list[Method],
-        convention: str,
-        metrics: tuple[str, ...],
-        same_pairs: bool,
-        device: torch.device,
-        on_problem: Callable[[str], None],
-    ) -> None:
-        self._samples: list[Sample] = []
-        self._methods = methods
-        self._convention = convention
-        self._metrics = metrics
-        self._same_pairs = same_pairs
-        self._device = device
-        self._on_problem = on_problem
-        self._problems: list[str] = []
-        self._scores: dict[Pair, dict[str, _Scores]] = {}
+    methods: list[Method]
+    options: PairOptions
+    convention: str
+    metrics: tuple[str, ...]
+    device: torch.device
+    quorum: int  # a pair counts if so many methods have it
 
-    def note(self, problem: str) -> None:
-        self._problems.append(problem)
-        self._on_problem(problem)
-
-    def is_enough(self, methods: int) -> bool:
-        """Whether a pair counts, when so many methods have it."""
-        return methods >= (len(self._methods) if self._same_pairs else 1)
-
-    def score_all(
-        self, pairs: list[Pair], pictures: int, cluster: Cluster, track: Callable[[list[Pair]], Iterable[Pair]]
-    ) -> None:
-        """Every rank records every outcome in the pairs' order, and so ends as one process would."""
-
-        def wants_sample(index: int) -> bool:
-            # Samples are spread over the set, and the next pair stands in for one that fails.
-            return len(self._samples) * len(pairs) < (index + 1) * pictures
-
-        def score_share(indices: range) -> dict[int, _Outcome]:
-            share = Rank(cluster.rank, cluster.size).share(indices)
-            return {index: self._score(pairs[index], wants_sample(index)) for index in share}
-
-        round_length = cluster.size * _PAIRS_PER_ROUND if cluster.size > 1 else 1
-        outcomes: dict[int, _Outcome] = {}
-        for index, pair in enumerate(track(pairs)):
-            if not outcomes:
-                for share in gathered(cluster, partial(score_share, range(len(pairs))[index : index + round_length])):
-                    outcomes |= share
-            scores, problems, sample = outcomes.pop(index)
-            for problem in problems:
-                self.note(problem)
-            if self.is_enough(len(scores)):
-                self._scores[pair] = scores
-                if sample and wants_sample(index):
-                    self._samples.append(sample)
-
-    def _score(self, pair: Pair, show: bool) -> _Outcome:
+    def score(self, pair: Pair, show: bool) -> _Outcome:
         try:
-            ir, vi = read_levels(pair.ir, "ir"), read_levels(pair.vi, "vi")
+            sources = read_sources(pair.ir, pair.vi, self.options)
         except InputError as error:
-            return _Outcome({}, [str(error)])
-        scores, fused_pictures, failed = {}, {}, defaultdict(list)
-        for method in self._methods:
-            if pair in method.missing:
-                continue
+            return _Outcome({}, [error.note])
+        rows, shown, failed = {}, {}, defaultdict(list)
+        for method in (method for method in self.methods if pair not in method.missing):
             try:
-                fused = method.picture(pair)
-                result = self._evaluate(ir, vi, fused)
+                fused = method.picture(pair, sources, self.options.max_megapixels)
+                scores = self._evaluate(sources.ir, sources.vi, fused)
             except InputError as error:
-                failed[str(error)].append(method.name)  # sources of two sizes fail every method alike
+                failed[error.note].append(method.name)  # methods that fail alike share a line
                 continue
-            values = np.array([result[name] for name in self._metrics])
-            scores[method.name] = _Scores(values, result.reasons, method.seconds.get(pair, np.nan))
+            rows[method.name] = _Row(np.array([*scores.values()]), method.seconds.get(pair, np.nan), scores.reasons)
             if show:
-                fused_pictures[method.name] = fused
-        problems = [f"{', '.join(names)}: {cause}" for cause, names in failed.items()]
-        shown = show and self.is_enough(len(scores))
-        return _Outcome(scores, problems, Sample(pair.name, ir, vi, fused_pictures) if shown else None)
+                shown[method.name] = fused
+        sample = Sample(pair.name, to_uint8(sources.ir), to_uint8(sources.vi), shown) if shown else None
+        return _Outcome(rows, [prefixed(", ".join(x), note) for note, x in failed.items()], sources.region, sample)
 
     def _evaluate(self, ir: np.ndarray, vi: np.ndarray, fused: np.ndarray) -> Scores:
         """The CPU stands in for a GPU that is too small, and for other kinds, which may lack float64."""
-        if is_cuda(self._device):
+        if is_cuda(self.device):
             with suppress(torch.OutOfMemoryError):
-                return evaluate(ir, vi, fused, self._convention, self._metrics, device=str(self._device))
-        return evaluate(ir, vi, fused, self._convention, self._metrics)
+                return evaluate(ir, vi, fused, self.convention, self.metrics, device=str(self.device))
+        return evaluate(ir, vi, fused, self.convention, self.metrics)
 
-    def comparison(self, pairs_found: int, seed: int) -> Comparison:
-        if not self._scores:
-            cause = f" ({self._problems[-1]})" if self._problems else ""
-            raise InputError(
-                f"no pair has a usable picture from {'every' if self._same_pairs else 'any'} method{cause}"
-            )
-        methods = [self._method_scores(method) for method in self._methods]
-        lower_is_better = np.array([name in LOWER_IS_BETTER for name in self._metrics])
-        return Comparison(
-            convention=self._convention,
-            metrics=self._metrics,
-            lower_is_better=lower_is_better,
-            pairs=list(self._scores),
-            pairs_found=pairs_found,
-            methods=methods,
-            summary=summarise(np.stack([method.values for method in methods]), lower_is_better, seed),
-            problems=self._problems,
-            samples=self._samples,
-        )
 
-    def _method_scores(self, method: Method) -> MethodScores:
-        scored = np.array([method.name in scores for scores in self._scores.values()])
-        seconds = np.full(len(scored), np.nan)
-        values = np.full((len(scored), len(self._metrics)), np.nan)
-        reasons = {}
-        for index, scores in enumerate(self._scores.values()):
-            if method.name in scores:
-                values[index], undefined, seconds[index] = scores[method.name]
-                reasons.update({(index, name): reason for name, reason in undefined.items()})
-        return MethodScores(method.name, method.origin, values, scored, seconds, reasons)
+def _method_scores(method: Method, metrics: Sequence[str], outcomes: list[_Outcome]) -> MethodScores:
+    absent = _Row(np.full(len(metrics), np.nan), np.nan, {})
+    values, seconds, reasons = zip(*(outcome.scores.get(method.name, absent) for outcome in outcomes), strict=True)
+    scored = np.array([method.name in outcome.scores for outcome in outcomes])
+    return MethodScores(method.name, method.origin, np.stack(values), scored, np.array(seconds), list(reasons))

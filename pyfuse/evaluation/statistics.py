@@ -1,5 +1,6 @@
-"""Means, ranks and bootstrap intervals of scores shaped (methods, pairs, metrics). NaN is left out of a mean."""
+"""Means, ranks and the bootstrap over pairs."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,21 +19,23 @@ class Summary:
     seed: int
 
 
-def summarise(scores: np.ndarray, lower_is_better: np.ndarray, seed: int = 0) -> Summary:
-    """Each resample draws the same pairs for every method, so a hard pair is hard for all of them."""
+def resample_pairs(count: int, resamples: int, seed: int) -> Iterator[np.ndarray]:
+    """Indices of `count` pairs, drawn with replacement. One seed gives every method the same draws."""
     random = np.random.default_rng(seed)
-    count = scores.shape[1]
+    # One pair has no spread, and an interval of no width would claim certainty.
+    return (random.integers(count, size=count) for _ in range(resamples if count > 1 else 0))
+
+
+def summarise(scores: np.ndarray, lower_is_better: np.ndarray, seed: int = 0) -> Summary:
+    """`scores` is (methods, pairs, metrics). NaN is left out of a mean."""
     means = _means(scores)
     ranks = rank(means, lower_is_better)
-    resampled_means = np.empty((RESAMPLES, *means.shape))
-    resampled_ranks = np.empty((RESAMPLES, len(means)))
-    for draw in range(RESAMPLES):
-        resampled_means[draw] = _means(scores[:, random.integers(count, size=count)])
+    resampled_means = np.full((RESAMPLES, *means.shape), np.nan)
+    resampled_ranks = np.full((RESAMPLES, len(means)), np.nan)
+    for draw, pairs in enumerate(resample_pairs(scores.shape[1], RESAMPLES, seed)):
+        resampled_means[draw] = _means(scores[:, pairs])
         resampled_ranks[draw] = rank(resampled_means[draw], lower_is_better).mean(axis=1)
-    # One value has no spread, and an interval of no width would claim certainty.
-    resampled_means[:, (~np.isnan(scores)).sum(axis=1) < 2] = np.nan
-    if count < 2:
-        resampled_ranks[:] = np.nan
+    resampled_means[:, (~np.isnan(scores)).sum(axis=1) < 2] = np.nan  # a single defined value has no interval
     return Summary(means, _interval(resampled_means), ranks, ranks.mean(axis=1), _interval(resampled_ranks), seed)
 
 

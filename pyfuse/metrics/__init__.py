@@ -1,60 +1,17 @@
 """The field's fusion metrics, correct by default and as published tool boxes compute them on request."""
 
-from pyfuse.metrics.catalogue import LOWER_IS_BETTER, select
-from pyfuse.metrics.conventions import CONVENTIONS
-from pyfuse.metrics.levels import read_levels
-from pyfuse.metrics.scoring import Scores, SingleMetric, evaluate
+from pyfuse.metrics.conventions import CONVENTIONS, LOWER_IS_BETTER, select
+from pyfuse.metrics.features import fmi_dct, fmi_pixel, fmi_wavelet
+from pyfuse.metrics.gradients import ag, ei, nabf, qabf, sf
+from pyfuse.metrics.perceptual import ms_ssim, qcb, qcv, ssim, vif
+from pyfuse.metrics.reading import Region
+from pyfuse.metrics.scoring import Scores, evaluate
+from pyfuse.metrics.statistics import cc, ce, en, mi, mse, psnr, rmse, scd, sd
 
-en = SingleMetric("EN", needs_sources=False)
-sf = SingleMetric("SF", needs_sources=False)
-sd = SingleMetric("SD", needs_sources=False)
-ag = SingleMetric("AG", needs_sources=False)
-ei = SingleMetric("EI", needs_sources=False)
-ce = SingleMetric("CE")
-mse = SingleMetric("MSE")
-rmse = SingleMetric("RMSE")
-psnr = SingleMetric("PSNR")
-mi = SingleMetric("MI")
-cc = SingleMetric("CC")
-scd = SingleMetric("SCD")
-vif = SingleMetric("VIF")
-qabf = SingleMetric("Qabf")
-nabf = SingleMetric("Nabf")
-ssim = SingleMetric("SSIM")
-ms_ssim = SingleMetric("MS-SSIM")
-fmi_pixel = SingleMetric("FMI_pixel")
-fmi_dct = SingleMetric("FMI_dct")
-fmi_wavelet = SingleMetric("FMI_wavelet")
-qcb = SingleMetric("Qcb")
-qcv = SingleMetric("Qcv")
-
-__all__ = [
-    "CONVENTIONS",
-    "LOWER_IS_BETTER",
-    "Scores",
-    "ag",
-    "cc",
-    "ce",
-    "ei",
-    "en",
-    "evaluate",
-    "fmi_dct",
-    "fmi_pixel",
-    "fmi_wavelet",
-    "mi",
-    "ms_ssim",
-    "mse",
-    "nabf",
-    "psnr",
-    "qabf",
-    "qcb",
-    "qcv",
-    "read_levels",
-    "rmse",
-    "scd",
-    "sd",
-    "select",
-    "sf",
-    "ssim",
-    "vif",
-]
+__all__ = [  # noqa: RUF022 (by family)
+    "evaluate", "select", "Scores", "Region", "CONVENTIONS", "LOWER_IS_BETTER",
+    "en", "ce", "mi", "sd", "mse", "rmse", "psnr", "cc", "scd",
+    "sf", "ag", "ei", "qabf", "nabf",
+    "vif", "ssim", "ms_ssim", "qcb", "qcv",
+    "fmi_pixel", "fmi_dct", "fmi_wavelet",
+]  # fmt: skip

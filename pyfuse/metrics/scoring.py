@@ -1,26 +1,114 @@
-"""Scores triples, by one metric or many."""
+"""Scores triples by one metric or many, sharing the passes that several of them need."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pyfuse.metrics.catalogue import METRICS, select, smallest_side
-from pyfuse.metrics.conventions import CONVENTIONS
-from pyfuse.metrics.levels import Picture, stack_levels
-from pyfuse.metrics.triples import Triples
-from pyfuse.ops.devices import choose_device
-from pyfuse.transfer import upload
+from pyfuse.alignment import PairOptions
+from pyfuse.devices import choose_device, upload
+from pyfuse.metrics.conventions import CONVENTIONS, Convention, select
+from pyfuse.metrics.reading import Image, Images, Region, register, stack_levels
+from pyfuse.ops.gradient_sums import NABF, PLAIN, QABF, Gradients, gradient_sums
+from pyfuse.ops.window_sums import mef_ssim, ssim_means
+
+_GRADIENT_PARTS = {PLAIN: {"SF", "AG", "EI"}, QABF: {"Qabf"}, NABF: {"Nabf"}}
+_OF_FUSION_ALONE = ("EN", "SF", "SD", "AG", "EI")
+_OTHER_MIN_SIDES = {("SSIM", "box"): 7, ("MS-SSIM", "mef"): 44}
+
+
+def count_values(values: Tensor, bins: int) -> Tensor:
+    """How often each whole number below `bins` occurs. On a GPU, `torch.bincount` waits to learn the largest."""
+    if values.is_cpu:
+        return torch.bincount(values, minlength=bins)
+    indices = values.long()
+    return indices.new_zeros(bins).scatter_add_(0, indices, indices.new_ones(()).expand_as(indices))
+
+
+class Triples:
+    """Metrics take one of these and give a value for each triple. Colour channels count as triples of their own."""
+
+    def __init__(self, levels: Tensor, convention: Convention, wanted: Collection[str]) -> None:
+        self.by_channel = levels
+        self.images = levels.flatten(0, 1)
+        """Infrared, visible and fused: (N, 3, H, W), uint8 or float64."""
+        self.convention = convention
+        self.height, self.width = levels.shape[-2:]
+        self.pixels = self.height * self.width
+        self._wanted = wanted
+
+    @cached_property
+    def doubles(self) -> Tensor:
+        return self.images.double()
+
+    @cached_property
+    def bytes(self) -> Tensor:
+        whole = self.images.dtype == torch.uint8
+        return self.images if whole else (self.images.detach() + 0.5).clamp(0, 255).to(torch.uint8)
+
+    @cached_property
+    def histograms(self) -> Tensor:
+        """Each image's share of pixels at each level, (N, 3, 256)."""
+        counts = [count_values(image, 256) for image in self.bytes.flatten(2).flatten(0, 1)]
+        return torch.stack(counts).view(-1, 3, 256).double() / self.pixels
+
+    @cached_property
+    def centred(self) -> Tensor:
+        """Each image less its mean, (N, 3, H W). A flat one is exactly 0."""
+        values = self.doubles.flatten(2)
+        shifted = values - values[:, :, :1].detach()
+        return shifted - shifted.mean(2, keepdim=True)
+
+    @cached_property
+    def squared_errors(self) -> Tensor:
+        """The sum over pixels for each source, (N, 2)."""
+        return (self.doubles[:, :2] - self.doubles[:, 2:]).square_().sum((2, 3))
+
+    @cached_property
+    def gradients(self) -> Gradients:
+        parts = sum(part for part, names in _GRADIENT_PARTS.items() if not names.isdisjoint(self._wanted))
+        return gradient_sums(self.images, self.convention.unit, self.convention.edge_tie, parts)
+
+    @cached_property
+    def finest_similarity(self) -> Tensor:
+        return self.similarity(self.images)
+
+    def similarity(self, images: Tensor) -> Tensor:
+        """At one scale: as `ssim_means` gives it, or MEF-SSIM as (N,)."""
+        if self.convention.ssim == "mef":
+            return mef_ssim(images)
+        return ssim_means(images, self.convention.ssim == "box", self.convention.ssim_range)
+
+
+class Metric(NamedTuple):
+    compute: Callable[[Triples], Tensor]
+    min_side: int = 1
+    undefined_when: str = "an image holds NaN"
+
+
+METRICS: dict[str, Metric] = {}
+"""By name. Each metric enters itself here, beside its public function."""
 
 
 class Scores(dict[str, Any]):
-    """Values by metric: floats, or float64 tensors with one value for each triple of a batch."""
+    """What `evaluate` returns: floats by metric, or float64 tensors with one value for each triple of a batch.
+
+    It knows its `convention`. `region` is the part that was scored if the infrared covers only a part, and else None.
+
+    >>> import numpy as np
+    >>> from pyfuse.metrics import evaluate
+    >>> flat = np.zeros((4, 4), np.uint8)
+    >>> scores = evaluate(flat, flat, flat, metrics=["EN", "CC"])
+    >>> scores, scores.reasons
+    (Scores({'EN': 0.0, 'CC': nan}, convention='standard'), {'CC': 'an image is flat'})
+    """
 
     def __init__(self, values: dict[str, Any], convention: str, too_small: dict[str, str]) -> None:
         super().__init__(values)
-        self.convention = convention
-        self._too_small = too_small
+        self.convention, self._too_small = convention, too_small
+        self.region: Region | None = None
 
     @property
     def reasons(self) -> dict[str, str]:
@@ -29,36 +117,73 @@ class Scores(dict[str, Any]):
         return {name: self._too_small.get(name, METRICS[name].undefined_when) for name in undefined}
 
     def __repr__(self) -> str:
-        return f"Scores({super().__repr__()}, convention={self.convention!r})"
+        region = f", region={self.region}" if self.region else ""
+        return f"Scores({super().__repr__()}, convention={self.convention!r}{region})"
+
+
+class Score(float):
+    """One metric's value, with what `Scores` would say about it."""
+
+    convention: str
+    region: Region | None
+    reason: str | None
 
 
 def evaluate(
-    ir: Picture,
-    vi: Picture,
-    fused: Picture,
+    ir: Image,
+    vi: Image | None,
+    fused: Image,
     convention: str = "standard",
     metrics: Iterable[str] | None = None,
     *,
+    options: PairOptions | None = None,
     device: str | None = None,
 ) -> Scores:
     """Scores a fusion by all of a convention's metrics, or by those named. An undefined value is NaN.
 
+    "standard" has the correct definitions. "matlab", "cddfuse" and "vifb" reproduce tool boxes, bugs included.
+
     Paths, PIL images and channels-last arrays give floats. So do tensors (H, W) and (C, H, W), unless they require
     a gradient. Batches (N, C, H, W) give tensors (N,) on their device. Images are uint8, or floats in 0-1.
 
+    Unless they are tensors, `ir` and `vi` are any pair that `pyfuse.fuse` takes, read with the window and alignment in
+    `options`; `vi` is None if one file holds both. `fused` has the visible picture's size. Where the infrared covers
+    only a part of that, the largest rectangle in that part is scored, and the result's `region` says so.
+
     Tensors are scored where they are and other pictures on the CPU, unless `device` is "auto", "cuda" or the like.
+
+    >>> import numpy as np
+    >>> from pyfuse.alignment import PairOptions
+    >>> from pyfuse.metrics import evaluate
+    >>> degrees, black = np.full((4, 4), 24.0), np.zeros((8, 8), np.uint8)
+    >>> round(evaluate(degrees, black, black + 51, options=PairOptions(window=(20, 40)))["MSE"], 2)  # (0 + 51^2) / 2
+    1300.5
     """
-    return _evaluate((ir, vi, fused), ("ir", "vi", "fused"), convention, metrics, device)
+    names = select(convention, metrics)
+    pictures, region = register(ir, vi, fused, options)
+    scores = _evaluate(pictures, ("ir", "vi", "fused"), convention, names, device)
+    scores.region = region
+    return scores
 
 
-def _evaluate(
-    pictures: Sequence[Picture],
-    roles: Sequence[str],
-    convention: str,
-    metrics: Iterable[str] | None,
-    device: str | None = None,
-) -> Scores:
-    names, rules = select(convention, metrics), CONVENTIONS[convention]
+def score(name: str, ir: Image, vi: Image | None, fused: Image | None, convention: str) -> Any:
+    """One metric's entry of `evaluate`, as a `Score`, or as a tensor that carries `convention` and `region` too."""
+    if fused is not None:
+        scores = evaluate(ir, vi, fused, convention, [name])
+    elif vi is None and name in _OF_FUSION_ALONE:
+        scores = _evaluate([ir] * 3, ["fused"] * 3, convention, select(convention, [name]), None)
+    else:
+        raise TypeError(f"{name} takes ir, vi and fused{', or fused alone' * (name in _OF_FUSION_ALONE)}")
+    value = scores[name]
+    if not isinstance(value, Tensor):
+        value = Score(value)
+        value.reason = scores.reasons.get(name)
+    value.convention, value.region = convention, scores.region
+    return value
+
+
+def _evaluate(pictures: Images, roles: Sequence[str], convention: str, names: Sequence[str], device: Any) -> Scores:
+    rules = CONVENTIONS[convention]
     levels = stack_levels(pictures, roles, rules)
     if device is not None:
         levels = upload(levels, choose_device(device))
@@ -66,7 +191,7 @@ def _evaluate(
     too_small = {
         name: f"each side needs {side} pixels, and the image is {width}x{height}"
         for name in names
-        if min(height, width) < (side := smallest_side(name, rules))
+        if min(height, width) < (side := _OTHER_MIN_SIDES.get((name, rules.ssim), METRICS[name].min_side))
     }
     triples = Triples(levels, rules, set(names) - set(too_small))
     batched = any(isinstance(picture, Tensor) and picture.ndim == 4 for picture in pictures)
@@ -82,36 +207,3 @@ def _evaluate(
     if values and not (batched or levels.requires_grad):  # all in one wait for a GPU
         values = dict(zip(values, torch.stack(list(values.values())).tolist(), strict=True))
     return Scores(values, convention, too_small)
-
-
-class Score(float):
-    """One metric's value, with its convention and, if it is NaN, the reason."""
-
-    convention: str
-    reason: str | None
-
-
-class SingleMetric:
-    """`metric(ir, vi, fused, convention="standard")`, as `evaluate` would give it.
-
-    A tensor result carries `convention` too. A metric of the fusion alone may be given just that image.
-    """
-
-    def __init__(self, name: str, needs_sources: bool = True) -> None:
-        self.name, self._needs_sources = name, needs_sources
-
-    def __call__(
-        self, ir: Picture, vi: Picture | None = None, fused: Picture | None = None, convention: str = "standard"
-    ) -> Any:
-        if vi is None and fused is None and not self._needs_sources:
-            scores = _evaluate([ir] * 3, ["fused"] * 3, convention, [self.name])
-        elif vi is None or fused is None:
-            raise TypeError(f"{self.name} takes ir, vi and fused{'' if self._needs_sources else ', or fused alone'}")
-        else:
-            scores = evaluate(ir, vi, fused, convention, [self.name])
-        value = scores[self.name]
-        if not isinstance(value, Tensor):
-            value = Score(value)
-            value.reason = scores.reasons.get(self.name)
-        value.convention = convention
-        return value

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pyfuse.losses import detail_loss
-from pyfuse.metrics.fidelity import VIF_WINDOWS
+from pyfuse.metrics.perceptual import VIF_WINDOWS
 from pyfuse.ops.filters import along
 
 GAIN = 1.25

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from pyfuse.errors import InputError
-from pyfuse.metrics.fidelity import SMALLEST_VIF_SIDE
+from pyfuse.metrics.perceptual import SMALLEST_VIF_SIDE
 from pyfuse.models import BCMFIFuse, Discriminator, FusionModel, load_model
 from pyfuse.models.checkpoint import ARCHITECTURES
 from pyfuse.ops.ssim import WINDOW

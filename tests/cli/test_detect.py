@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from pyfuse.alignment import Alignment
 from pyfuse.cli import main
-from pyfuse.evaluation.detection.boxes import Box
-from pyfuse.evaluation.detection.drawing import DETECTION_COLOUR, LABEL_COLOUR, draw_boxes
+from pyfuse.evaluation.detection.boxes import DETECTION_COLOUR, LABEL_COLOUR, Box, draw_boxes
 
 
 class BrightHalves:
@@ -20,7 +20,7 @@ class BrightHalves:
         self.source, self.classes = source, {0: "N/A", 1: "person", 3: "car"}
 
     def __call__(self, picture):
-        return [Box("person", left, 0, 32, 48, 0.9) for left in (0, 32) if picture[:, left : left + 32].max() > 200]
+        return [Box("person", x, 0, 32, 48, 0.9) for x in (0, 32) if picture[:, x : x + 32].max(initial=0) > 200]
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def test_fusion_finds_what_either_source_misses(run):
         "max": 1,
     }
     assert "confidence >= 0.5" in out
-    assert "no such class: cone (2)" in out
+    assert "no such class: cone (2); --map" in out
     assert len(list(Path("out/boxes").glob("*/*.jpg"))) == 6
 
 
@@ -82,6 +82,23 @@ def test_pair_that_one_lacks_is_left_out_for_all(run, lost, expected):
     assert "1 of 2 pairs" in out
     assert "1 of the pairs (b)" in out
     assert {row["boxes"] for row in overall().values()} == {"2"}
+
+
+def test_only_the_part_that_the_infrared_covers_is_scored(run):
+    """Raw infrared covers the right half, so the left person cannot be seen and must not count as missed."""
+    for name in "ab":
+        Image.fromarray(np.full((48, 32), 9000, np.uint16)).save(f"ir/{name}.png")
+    Alignment([[1, 0, 32], [0, 1, 0], [0, 0, 1]], (32, 48), (64, 48)).save("rig.json")
+    options = "--alignment", "rig.json", "--window", "8000", "9000"
+    status, out, errors = run("-m", "max", "-o", "out", *options)
+    assert (status, errors) == (0, [])
+    assert "only where the infrared covers the visible picture: 2 of the pairs (a, b)" in out
+    assert {(row["boxes"], float(row["recall"])) for row in overall().values()} == {("2", 1)}
+    assert json.loads(Path("out/predictions/max.json").read_text())[0]["bbox"][0] >= 32  # on the whole picture
+    Path("found").mkdir()
+    Path("found/a.txt").write_text("0 0.25 0.5 0.5 1 0.9\n0 0.75 0.5 0.5 1 0.9\n")
+    run("-p", "found", "--detector-classes", "coco80", "-o", "again", *options)
+    assert [float(overall("again")["found"][name]) for name in ("precision", "recall")] == [1, 0.5]
 
 
 def test_names_stay_text(run):

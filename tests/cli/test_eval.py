@@ -3,6 +3,8 @@ import errno
 import json
 import os
 import shutil
+import subprocess
+import sys
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -10,8 +12,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from pyfuse.alignment import Alignment, PairOptions
 from pyfuse.cli import main
-from pyfuse.evaluation import outputs
+from pyfuse.evaluation.report import OPENINGS
 from pyfuse.metrics import evaluate
 
 
@@ -81,7 +84,7 @@ def test_every_output_has_the_metrics_values_and_names_the_convention(run):
     low, high = ours["metrics"]["EN"]["interval"]
     for text in (out, read("tables.md"), read("tables.tex"), read("report.html")):
         assert f"{np.mean(want):.3f}" in text and f"{low:.3f} to {high:.3f}" in text and "ms/image" in text
-    assert all("vifb" in text for text in (out, *map(read, outputs.OUTPUTS)))
+    assert all("vifb" in text for text in (out, *map(read, OPENINGS)))
     best = f"{max(method['metrics']['EN']['mean'] for method in (ours, mean)):.3f}"
     assert f"**{best}**" in read("tables.md") and rf"\textbf{{{best}}}" in read("tables.tex")
 
@@ -112,11 +115,12 @@ def test_different_pairs_are_announced_everywhere(run):
 
 def test_a_bad_source_is_named_once(run):
     Path("ir/a.png").write_text("text")
-    Image.new("L", (5, 4)).save("ir/b.png")
+    Image.new("L", (5, 9)).save("ir/b.png")
     Image.new("L", (5, 4)).save("ir/lonely.png")
     status, out, errors = run("-m", "ours", "-m", "mean")
     assert status == 1 and "1 of 3 pairs" in out
     assert [f"ir/{x}.png" in line for x, line in zip(("lonely", "a", "b"), errors, strict=True)] == [True] * 3
+    assert "--align registers them" in errors[-1]
 
 
 def test_no_common_pair_is_an_error(run):
@@ -149,7 +153,8 @@ def test_names_stay_text(run):
     shown = r"<script>[red]|*a*_&%$#{\x}\x1b\n"
     assert status == 0 and shown in out and "\x1b" not in out
     page = Page()
-    assert shown in page.texts and r"<b>\udcff " in page.texts and "script" not in page.tags
+    assert page.texts.count(shown) == 1 + 1 + 1 + 2 + 5  # card, table, legend, curves and pictures
+    assert r"<b>\udcff " in page.texts and "script" not in page.tags
     assert r"| \<script\>\[red\]\|\*a\*\_\&%\$\#{\\x}\\x1b\\n |" in read("tables.md")
     assert r"\textless{}script\textgreater{}{[}red{]}\textbar{}{*}a{*}\_\&\%\$\#\{\textbackslash{}x\}" in read(
         "tables.tex"
@@ -165,6 +170,46 @@ def test_the_report_is_self_contained_and_shows_few_pairs(run):
     assert all(source.startswith("data:image/") for source in page.sources) and {"svg", "table"} <= page.tags
 
 
+def test_matplotlib_is_loaded_only_for_a_report_and_keeps_the_callers_settings(run):
+    script = """
+import sys
+from pyfuse.evaluation import compare
+from pyfuse.io import find_pairs
+compare(find_pairs("."), ["ours"], metrics=["EN"])
+assert "matplotlib" not in sys.modules
+import matplotlib
+matplotlib.rcParams.update({"backend": "pdf", "text.usetex": True, "axes.facecolor": "#123456"})
+before = dict(matplotlib.rcParams)
+compare(find_pairs("."), ["ours"], "out", metrics=["EN"])
+assert dict(matplotlib.rcParams) == before and "matplotlib.pyplot" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert "100%" in Page().texts and "#123456" not in read("report.html")
+
+
+def test_pairs_are_read_as_for_fusing_and_scored_where_the_infrared_is(run):
+    counts = np.random.default_rng(0).integers(8000, 8255, (12, 16), np.uint16)
+    for name in "abc":
+        Image.fromarray(counts).save(f"ir/{name}.png")
+    Alignment([[1, 0, 9], [0, 1, 5], [0, 0, 1]], (16, 12), (32, 24)).save("rig.json")
+    options = ["--alignment", "rig.json", "--window", "8000", "8255", "--black-hot"]
+    with pytest.raises(SystemExit):
+        main(["fuse", "ir", "vi", "-m", "max", "-o", "saved", *options])
+    status, out, errors = run("-m", "max", "-m", "saved", *options, metrics="MSE")
+    assert (status, errors) == (0, [])
+    left, top, width, height = records()["regions"]["a"]
+    assert left >= 9 and top >= 5 and left + width <= 25 and top + height <= 17 and width * height >= 14 * 10
+    assert sheet("per_image.csv")[0]["region"] == f"{width}x{height}+{left}+{top}"
+    ir = (8255 - counts).astype(np.uint8)[top - 5 :, left - 9 :][:height, :width]
+    vi, fused = (np.array(Image.open(f"{x}/a.png"))[top:, left:][:height, :width] for x in ("vi", "saved"))
+    model, folder = (method["metrics"]["MSE"]["values"][0] for method in records()["methods"])
+    assert model == folder == pytest.approx(evaluate(ir, vi, fused)["MSE"])
+    in_python = PairOptions(alignment="rig.json", window=(8000, 8255), black_hot=True)
+    assert evaluate("ir/a.png", "vi/a.png", "saved/a.png", options=in_python)["MSE"] == model
+    for text in (out, *map(read, ("tables.md", "tables.tex", "report.html"))):
+        assert "only where the infrared covers the visible picture: 3 of the pairs" in text
+
+
 def test_raw_infrared_and_alpha_are_scored_and_shown(run):
     Image.fromarray(np.arange(7000, 7768, dtype=np.uint16).reshape(24, 32)).save("ir/a.png")
     for name in ("vi/a.png", "ours/a.png"):
@@ -175,7 +220,7 @@ def test_raw_infrared_and_alpha_are_scored_and_shown(run):
     )
 
 
-@pytest.mark.parametrize("name", outputs.OUTPUTS)
+@pytest.mark.parametrize("name", OPENINGS)
 def test_only_earlier_results_are_replaced_unasked(run, name):
     assert run("-m", "ours")[0] == run("-m", "mean")[0] == 0
     Path("out", name).write_text("mine")
@@ -195,13 +240,14 @@ def test_an_input_is_never_replaced(run):
 
 
 def test_a_full_disk_leaves_the_earlier_run_whole(run, monkeypatch):
-    def full(comparison):
-        yield "half"
-        raise OSError(errno.ENOSPC, "No space left on device")
+    def write_text(path, text, real=Path.write_text, **options):
+        if path.suffix == ".html":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        real(path, text, **options)
 
     run("-m", "ours")
     before = snapshot()
-    monkeypatch.setitem(outputs.OUTPUTS, "report.html", (outputs.OUTPUTS["report.html"][0], full))
+    monkeypatch.setattr(Path, "write_text", write_text)
     status, _, errors = run("-m", "mean")
     assert (status, errors) == (1, ["error: out/report.html: No space left on device"])
     assert snapshot() == before

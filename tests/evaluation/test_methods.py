@@ -6,10 +6,28 @@ import torch
 from PIL import Image
 
 import pyfuse
+from pyfuse.alignment import PairOptions
 from pyfuse.errors import InputError
 from pyfuse.evaluation.methods import parse_methods
 from pyfuse.io import find_pairs
+from pyfuse.metrics.reading import read_sources
 from pyfuse.models import load_model, save_model
+
+NET = """
+import torch
+
+class Blend(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.share = torch.nn.Parameter(torch.zeros(()))
+
+    def forward(self, ir, vi):
+        return torch.lerp(vi, ir, self.share)
+"""
+
+
+def picture(method, pair):
+    return method.picture(pair, read_sources(pair.ir, pair.vi, PairOptions()), max_megapixels=1)
 
 
 def save(name, level, size=(8, 6)):
@@ -27,7 +45,7 @@ def pairs(tmp_path, monkeypatch):
 
 
 def test_baselines(pairs):
-    pictures = [method.picture(pairs[0]) for method in parse_methods(["mean", "max"], pairs)]
+    pictures = [picture(method, pairs[0]) for method in parse_methods(["mean", "max"], pairs)]
     assert [(x.dtype, x.shape, x.min(), x.max()) for x in pictures] == [(np.uint8, (6, 8), v, v) for v in (150, 200)]
 
 
@@ -35,16 +53,43 @@ def test_the_mean_rounds_every_half_up(pairs):
     ir, vi = np.mgrid[:256, :256]
     for path, levels in ((pairs[0].ir, ir), (pairs[0].vi, vi)):
         Image.fromarray(levels.astype(np.uint8)).save(path)
-    np.testing.assert_array_equal(parse_methods(["mean"], pairs)[0].picture(pairs[0]), (ir + vi + 1) // 2)
+    np.testing.assert_array_equal(picture(parse_methods(["mean"], pairs)[0], pairs[0]), (ir + vi + 1) // 2)
 
 
 def test_models_give_the_picture_that_fuse_gives_and_are_timed(pairs):
     save_model(load_model(), "run.safetensors")
-    methods = parse_methods(["bcmfifuse", "run.safetensors"], pairs, "cpu")
+    methods = parse_methods(["bcmfifuse", "run.safetensors"], pairs, device="cpu")
     assert [(m.name, m.files) for m in methods] == [("bcmfifuse", []), ("run", [Path("run.safetensors")])]
     for method in methods:
-        np.testing.assert_array_equal(method.picture(pairs[0]), pyfuse.fuse(pairs[0].ir, pairs[0].vi, device="cpu"))
+        np.testing.assert_array_equal(picture(method, pairs[0]), pyfuse.fuse(pairs[0].ir, pairs[0].vi, device="cpu"))
         assert list(method.seconds) == pairs[:1]
+
+
+@pytest.fixture
+def blends(pairs):
+    """A user's network, and weights that take a quarter or three quarters of the infrared."""
+    Path("blend_net.py").write_text(NET)
+    for name, share in (("low", 0.25), ("lr=1", 0.75)):
+        torch.save({"share": torch.tensor(share)}, f"{name}.pt")
+    return "blend_net.py:Blend"
+
+
+@pytest.mark.parametrize("weights", ["low.pt", ["low.pt"], ["Blend=low.pt"], {"Blend": Path("low.pt")}])
+def test_weights_go_to_the_only_model_that_lacks_them(pairs, blends, weights):
+    _, method, _ = parse_methods(["mean", blends, "bcmfifuse-lite"], pairs, weights)
+    assert (method.name, picture(method, pairs[0]).max()) == ("Blend", 125)
+    assert method.files == [Path("blend_net.py"), Path("low.pt")] and "low.pt" in method.origin
+
+
+def test_weights_go_by_name_in_any_order(pairs, blends):
+    methods = parse_methods([f"A={blends}", f"B={blends}"], pairs, ["B=low.pt", "A=lr=1.pt"])
+    assert [picture(method, pairs[0]).max() for method in methods] == [175, 125]
+
+
+@pytest.mark.parametrize("weights", [["low.pt"], ["low.pt", "lr=1.pt"], ["C=low.pt"], ["A=low.pt", "A=lr=1.pt"]])
+def test_weights_are_never_guessed(pairs, blends, weights):
+    with pytest.raises(InputError, match=r"cannot tell which model .*\(A, B\).*NAME=FILE"):
+        parse_methods([f"A={blends}", f"B={blends}"], pairs, weights)
 
 
 def test_a_model_that_writes_over_its_input_does_not_harm_the_next(pairs):
@@ -53,14 +98,14 @@ def test_a_model_that_writes_over_its_input_does_not_harm_the_next(pairs):
             return ir.zero_() + vi.zero_()
 
     methods = parse_methods({"first": Vandal(), "second": "mean"}, pairs)
-    assert [method.picture(pairs[0]).max() for method in methods] == [0, 150]
+    assert [picture(method, pairs[0]).max() for method in methods] == [0, 150]
 
 
 def test_results_are_found_by_any_of_the_pairs_names(pairs):
     for level, name in enumerate(["test/A.bmp", "b_ir.png", "c_vis.tif", "other.png"]):
         save(f"out/{name}", level)
     (method,) = parse_methods(["out"], pairs)
-    assert [method.picture(pair).max() for pair in pairs] == [0, 1, 2]
+    assert [picture(method, pair).max() for pair in pairs] == [0, 1, 2]
 
 
 def test_one_result_never_serves_two_pairs(pairs):
@@ -79,7 +124,7 @@ def test_unusable_results_are_named(pairs):
     causes = "a.png: is 6x8 but its sources are 8x6", "b.jpg, .*b.png: ambiguous", "c.png: not an image"
     for pair, cause in zip(pairs, causes, strict=True):
         with pytest.raises(InputError, match=cause):
-            method.picture(pair)
+            picture(method, pair)
 
 
 def test_labels_and_paths(pairs):
@@ -97,7 +142,7 @@ def test_labels_and_paths(pairs):
 @pytest.mark.parametrize(
     ("specs", "cause"),
     [
-        (["men"], "men: neither a folder, a checkpoint nor one of .*mean"),
+        (["men"], "men: neither a folder, a checkpoint, .* nor one of .*mean"),
         (["x="], "neither a folder"),
         (["mean", "mean=max"], "two methods are called mean"),
         (["set"], "set: no picture is named after a pair"),

@@ -23,14 +23,14 @@ import os, sys
 from pyfuse.cli import main
 from pyfuse.evaluation import methods
 
-def read(path, role, real=methods.read_levels):
+def read(path, *rest, real=methods.read_image):
     with open(f"read{os.environ['RANK']}.log", "a") as log:
         print(path, file=log)
     if os.environ["RANK"] == "1" and "CRASH" in os.environ:
         raise MemoryError
-    return real(path, role)
+    return real(path, *rest)
 
-methods.read_levels = read
+methods.read_image = read
 main(sys.argv[1:])
 """
 

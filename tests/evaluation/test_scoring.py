@@ -6,9 +6,9 @@ import pytest
 import torch
 from PIL import Image
 
+from pyfuse.demo import night_scene
 from pyfuse.evaluation import compare
-from pyfuse.evaluation.samples import Sample
-from pyfuse.inference.demo import night_scene
+from pyfuse.evaluation.figures import Sample
 from pyfuse.io import Pair, Pairing, find_pairs
 from pyfuse.metrics import CONVENTIONS
 

@@ -6,6 +6,7 @@ import torch
 from PIL import Image
 
 from pyfuse import metrics, use_backend
+from pyfuse.alignment import PairOptions
 from pyfuse.errors import InputError
 from pyfuse.metrics import CONVENTIONS, evaluate
 from tests.io.test_bundles import COUNTS, flir_jpeg
@@ -17,6 +18,11 @@ def triple(*shape):
     ir, vi = np.random.default_rng(0).integers(0, 256, (2, *shape), np.uint8)
     ir = ir[..., 0] if ir.ndim == 3 else ir
     return ir, vi, vi // 2 + np.atleast_3d(ir).reshape(*ir.shape, *[1] * (vi.ndim - 2)) // 3
+
+
+def covering(mask):
+    """Options with a warp that leaves the infrared where it is, but claims only `mask`."""
+    return PairOptions(alignment=lambda ir, shape: (ir, torch.tensor(mask)[None, None].float()))
 
 
 def same(scores):
@@ -54,8 +60,9 @@ def test_single_metrics_equal_their_entries():
         assert (got, got.convention) == (pytest.approx(want, nan_ok=True), "standard")
     assert metrics.sd(images[2], convention="matlab") == evaluate(*images, "matlab")["SD"]
     assert "161" in metrics.ms_ssim(*images).reason
-    with pytest.raises(TypeError, match="takes ir, vi and fused"):
-        metrics.vif(images[2])
+    for call in (lambda: metrics.vif(images[2], None, None), lambda: metrics.en(*images[:2])):
+        with pytest.raises(TypeError, match="takes ir, vi and fused"):
+            call()
 
 
 @pytest.mark.parametrize("convention", CONVENTIONS)
@@ -109,13 +116,16 @@ def test_gradients_are_finite_on_flat_and_whole_level_regions(name):
     ("call", "message"),
     [
         (lambda x: evaluate(x, x, x[1:]), "fused is 1 of 8x7"),
-        (lambda x: evaluate(x * 1.0, x, x), "ir: .*0-1"),
+        (lambda x: evaluate(x * 1.0, x, x), "ir: .*0-1.*window"),
         (lambda x: evaluate(x, x, x, ["EN"]), "choose one of"),
         (lambda x: evaluate(x, x, x * 1.0), "fused: .*0-1"),
         (lambda x: evaluate(x, x, torch.from_numpy(x).float()), "fused: floats must lie in 0-1"),
         (lambda x: evaluate(x, x, torch.full((8, 8), torch.nan)), "fused: floats must lie in 0-1"),
         (lambda x: evaluate(x, x, torch.from_numpy(x).long()), "uint8 or floats"),
         (lambda x: evaluate(x, x, "absent.png"), "absent.png"),
+        (lambda x: evaluate(*torch.zeros(3, 8, 8), options=PairOptions(black_hot=True)), "take no options"),
+        (lambda x: evaluate(x[1::2, 1::2], x, x[1:]), "fused: is 8x7 but its sources are 8x8"),
+        (lambda x: evaluate(x, x, x, options=covering(np.zeros((8, 8)))), "covers none"),
         (lambda x: evaluate(x, x, x, "octave"), "choose one of"),
         (lambda x: evaluate(x, x, x, "cddfuse", ["Qcv"]), "has no metric 'Qcv'"),
     ],
@@ -133,7 +143,7 @@ def test_false_colour_infrared_is_refused_in_every_form(tmp_path):
     rgb = np.array(palette.convert("RGB"))
     tensor = torch.from_numpy(rgb).movedim(-1, 0)
     for form in (tmp_path / "ir.png", palette, rgb, rgb / 255, tensor, tensor / 255):
-        with pytest.raises(InputError, match=r"false colour is not intensity.*given first$"):
+        with pytest.raises(InputError, match=r"false colour is not intensity.*given first; false_colour=True"):
             evaluate(form, vi, fused)
     assert evaluate(np.stack([ir] * 3, -1), vi, fused) == same(evaluate(ir, vi, fused))
     assert metrics.en(fused) == metrics.en(ir, vi, fused)
@@ -142,6 +152,35 @@ def test_false_colour_infrared_is_refused_in_every_form(tmp_path):
 def test_a_flir_file_scores_by_its_counts_and_not_its_palette(tmp_path):
     _, vi, fused = triple(*COUNTS.shape)
     assert evaluate(flir_jpeg(tmp_path / "flir.jpg"), vi, fused) == same(evaluate(COUNTS, vi, fused))
+
+
+def test_a_file_that_holds_both_pictures_scores_as_its_two_parts(tmp_path):
+    ir, vi, fused = triple(16, 20, 3)
+    Image.fromarray(np.dstack([vi, ir])).save(path := tmp_path / "mfnet.png")
+    for second in (None, path):
+        assert evaluate(path, second, fused, options=PairOptions(thermal_alpha=True)) == same(evaluate(ir, vi, fused))
+
+
+def test_the_largest_rectangle_of_any_coverage_is_scored():
+    ir, vi, fused = triple(7, 9)
+    boxes = [np.s_[y:b, x:r] for y in range(7) for b in range(y + 1, 8) for x in range(9) for r in range(x + 1, 10)]
+    for mask in np.random.default_rng(0).random((12, 7, 9)) < 0.8:
+        scores = evaluate(ir, vi, torch.from_numpy(fused), metrics=["MSE"], options=covering(mask))
+        left, top, width, height = scores.region
+        box = np.s_[top : top + height, left : left + width]
+        assert mask[box].all() and mask[box].size == max(mask[other].size for other in boxes if mask[other].all())
+        assert scores == same(evaluate(ir[box], vi[box], fused[box], metrics=["MSE"]))
+        assert str(scores.region) in repr(scores)
+
+
+def test_a_missing_border_is_not_scored_but_dead_pixels_are_filled(tmp_path):
+    ir, vi, fused = triple(16, 20)
+    degrees = ir.astype(np.float32)
+    degrees[5, 5] = degrees[0, 7] = degrees[:, 11] = np.nan
+    options = PairOptions(window=(0, 255))
+    assert evaluate(degrees, vi, fused, metrics=["MSE"], options=options).region is None
+    degrees[:, :3] = degrees[14:] = np.nan
+    assert evaluate(degrees, vi, fused, metrics=["MSE"], options=options).region == (3, 0, 17, 14)
 
 
 def test_a_diverged_fusion_scores_nan_as_a_loss():

@@ -1,25 +1,29 @@
-"""Every metric against the tool boxes' own values, and against a second implementation on full frames."""
+"""Every metric against closed forms, a second implementation in NumPy, and the tool boxes' own values."""
 
 import json
 from functools import cache
+from math import log, log10, sqrt
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from scipy.ndimage import gaussian_filter
 
 from benchmarks import numpy_metrics
 from pyfuse import use_backend
 from pyfuse.metrics import CONVENTIONS, evaluate
+from tests.ops.fixtures import INSTRUCTION_SETS
 
-CASES = ["average", "mgff", "gff", "saturated", "dark", "smallest"]
+GOLDEN_CASES = ["average", "mgff", "gff", "saturated", "dark", "smallest"]
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+on_real_processors = pytest.mark.parametrize("target", [*INSTRUCTION_SETS, CUDA], indirect=True)
 
 
-@pytest.fixture
-def folder(data):
-    if not (data.parent / "metrics").is_dir():
-        pytest.skip("no golden values beside the test data")
-    return data.parent / "metrics"
+@pytest.fixture(autouse=True)
+def no_pretend_gpu(request):
+    if request.config.getoption("--pretend-gpu"):
+        pytest.skip("too slow on the interpreter, where test_each_cuda_kernel_agrees_with_numpy runs each kernel")
 
 
 def assert_scores(got, want):
@@ -27,56 +31,144 @@ def assert_scores(got, want):
     assert {name: float(value) for name, value in got.items()} == pytest.approx(want, rel=1e-6, abs=1e-6, nan_ok=True)
 
 
-def check_golden(folder, case, device):
-    golden = json.loads((folder / "golden.json").read_text())[case]
-    files = [folder / "triples" / case / f"{name}.png" for name in ("ir", "vi", "fused")]
-    images = [torch.from_numpy(np.array(Image.open(file))).to(device) for file in files]
-    assert sum(map(len, golden.values())) == 42
-    for convention, want in golden.items():
-        assert_scores(evaluate(*images, convention), want)
+def scores_on(device, images, convention, metrics=None):
+    return evaluate(*(torch.from_numpy(x).to(device) for x in images), convention, metrics)
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_golden_values_on_every_kernel(folder, case, target):
-    check_golden(folder, case, target)
+def test_stripes_score_as_worked_out_by_hand(backend):
+    """Infrared has rows of 0 and 60 in turn, visible has columns of 0 and 80, and the fusion is their sum."""
+    ir, vi = (np.mgrid[:4, :4] % 2 * [[[60]], [[80]]]).astype(np.uint8)
+    mse, rmse_late = (80**2 / 2 + 60**2 / 2) / 2, (sqrt(8) * 80 + sqrt(8) * 60) / 32
+    central = (4 * sqrt(80**2 + 60**2) + 4 * 80 + 4 * 60) / sqrt(2)  # 0 inside, and one-sided at the border
+    sobel = (4 * 4 * sqrt(80**2 + 60**2) + 4 * 4 * 80 + 4 * 4 * 60) / 16
+    shared = {"EN": 2, "CC": (0.6 + 0.8) / 2, "SCD": 2}
+    want = {
+        "standard": shared
+        | {"SF": sqrt(12 * 100**2 / 16), "SD": 50, "AG": 100 / sqrt(2), "EI": sobel, "CE": 1, "MI": 2}
+        | {"MSE": mse, "RMSE": 50, "PSNR": 10 * log10(255**2 / mse)},
+        "matlab": shared
+        | {"SF": 100 / 255, "SD": sqrt((10**2 + 255) / 4), "AG": central / 9, "MI": 2}
+        | {"MSE": mse / 255**2, "PSNR": 10 * log10(255**4 / mse)},
+        "cddfuse": shared
+        | {"SF": 100, "SD": 50, "AG": central / 16, "MI": 2 * log(2), "MSE": mse, "PSNR": 10 * log10(140**2 / mse)},
+        "vifb": {"EN": 2, "SF": sqrt(12 * 100**2 / 16), "SD": 50, "AG": central / 9, "EI": sobel, "CE": 1}
+        | {"MI": 2 * log(2), "RMSE": rmse_late, "PSNR": 10 * log10(255**2 / rmse_late)},
+    }
+    for convention, scores in want.items():
+        assert_scores(evaluate(ir, vi, ir + vi, convention, scores), scores)
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_golden_values_on_the_reference(folder, case):
-    with use_backend("reference"):
-        check_golden(folder, case, "cpu")
+def test_a_perfect_copy_and_a_change_of_brightness_score_as_the_formulas_say(backend):
+    x = np.random.default_rng(0).integers(0, 128, (161, 162), np.uint8)
+    kept_edge = 0.9994 / (1 + np.exp(-15 * 0.5)) * 0.9879 / (1 + np.exp(-22 * 0.2))
+    want = dict.fromkeys(["SSIM", "MS-SSIM", "FMI_pixel", "FMI_dct", "FMI_wavelet", "Qcb"], 1)
+    want |= {"VIF": 2, "Qabf": kept_edge, "Nabf": 0, "Qcv": 0}
+    assert_scores(evaluate(x, x, x, metrics=want), want)
+    want = {"VIF": 2, "Qcv": (100 * 2.6 * 0.0192) ** 2}
+    blocks = x[:48, :64]  # whole ones, since Qcv divides a partial block by 256 too
+    assert_scores(evaluate(blocks, blocks, blocks + 100, metrics=want), want)
+    grey, luminance = np.full_like(x, 100), (2 * 100 * 200 + 6.5025) / (100**2 + 200**2 + 6.5025)
+    want = {"SSIM": luminance, "MS-SSIM": luminance**0.1333}
+    assert_scores(evaluate(grey, grey, 2 * grey, metrics=want), want)
 
 
 @cache
-def frame(data, name):
-    """A real triple in grey, and its scores from NumPy."""
-    ir, vi = (np.array(Image.open(data / "test" / name.format(side)).convert("L")) for side in ("ir", "vi"))
-    fused = ((ir.astype(int) + vi + 2 * np.maximum(ir, vi)) // 4).astype(np.uint8)
-    return (ir, vi, fused), {c: getattr(numpy_metrics, c)(ir, vi, fused) for c in ("matlab", "standard")}
+def scene(name):
+    """A triple of our own, and its scores from NumPy. Each reaches branches that the others miss."""
+    random = np.random.default_rng(0)
+
+    def texture(shape, low, high):
+        smooth = gaussian_filter(random.normal(size=shape), 2)
+        unit = (smooth - smooth.min()) / np.ptp(smooth)
+        return (low + (high - low) * unit + random.normal(0, 2, shape)).clip(0, 255).astype(np.uint8)
+
+    if name == "noise":  # large enough for five scales
+        ir, vi = random.integers(0, 256, (2, 165, 171), np.uint8)
+        fused = ir // 2 + vi // 3
+    elif name == "saturated":  # flat areas, equal edge strengths, and the levels 254 and 255
+        ir, vi = texture((47, 70), -300, 400), texture((47, 70), -100, 600)
+        fused = np.maximum(ir, vi)
+    else:  # dark enough for the matlab VIF's finest scale, with edges stronger than the sources'
+        ir, vi = texture((44, 45), 0, 14), texture((44, 45), 0, 20)
+        fused = ir + vi
+    return (ir, vi, fused), {name: getattr(numpy_metrics, name)(ir, vi, fused) for name in CONVENTIONS}
 
 
-FRAMES = ["msrs/{}/00107D.png", "roadscene/{}/FLIR_04319.jpg"]
+def check_scenes(device):
+    for name in ("noise", "saturated", "dark"):
+        images, want = scene(name)
+        for convention in CONVENTIONS:
+            assert_scores(scores_on(device, images, convention), want[convention])
 
 
-@pytest.mark.parametrize("name", FRAMES)
-@pytest.mark.parametrize("convention", ["matlab", "standard"])
-def test_full_frames_on_every_kernel(data, name, convention, target):
-    images, want = frame(data, name)
-    assert_scores(evaluate(*(torch.from_numpy(x).to(target) for x in images), convention), want[convention])
+@on_real_processors
+def test_every_metric_and_convention_agrees_with_numpy(target):
+    check_scenes(target)
 
 
-@pytest.mark.parametrize("convention", ["matlab", "standard"])
-def test_a_full_frame_on_the_reference(data, convention):
-    images, want = frame(data, FRAMES[1])
+def test_the_references_agree_with_numpy():
     with use_backend("reference"):
-        assert_scores(evaluate(*images, convention), want[convention])
+        check_scenes("cpu")
 
 
-@pytest.mark.parametrize("convention", ["matlab", "standard"])
-def test_noise_scores_as_in_numpy(backend, convention):
-    ir, vi = np.random.default_rng(0).integers(0, 256, (2, 165, 171), np.uint8)
-    fused = ir // 2 + vi // 3
-    assert_scores(evaluate(ir, vi, fused, convention), getattr(numpy_metrics, convention)(ir, vi, fused))
+@pytest.mark.parametrize("target", ["emulated"], indirect=True)
+@pytest.mark.parametrize(
+    ("convention", "metrics"),
+    [
+        pytest.param("standard", ["SF", "AG", "EI", "Qabf", "Nabf"], id="gradient_sums"),
+        pytest.param("standard", ["VIF"], id="vif_sums-shrink"),
+        pytest.param("standard", ["SSIM"], id="ssim_means"),
+        pytest.param("matlab", ["SSIM"], id="mef_ssim"),
+        pytest.param("standard", ["FMI_pixel"], id="fmi"),
+    ],
+)
+def test_each_cuda_kernel_agrees_with_numpy(target, convention, metrics):
+    images, want = scene("dark")
+    assert_scores(scores_on(target, images, convention, metrics), {name: want[convention][name] for name in metrics})
+
+
+@pytest.fixture(scope="module")
+def golden(data):
+    """Triples, each with the values that the three tool boxes' own code gave."""
+    folder = data.parent / "metrics"
+    if not folder.is_dir():
+        pytest.skip("no golden values beside the test data")
+    values = json.loads((folder / "golden.json").read_text())
+    assert sum(len(scores) for case in GOLDEN_CASES for scores in values[case].values()) == 252
+    return [
+        ([np.array(Image.open(folder / "triples" / case / f"{name}.png")) for name in ("ir", "vi", "fused")], *entry)
+        for case in GOLDEN_CASES
+        for entry in values[case].items()
+    ]
+
+
+@on_real_processors
+def test_golden_values_on_the_kernels(golden, target):
+    for images, convention, want in golden:
+        assert_scores(scores_on(target, images, convention), want)
+
+
+def test_golden_values_on_the_reference_and_in_numpy(golden):
+    for images, convention, want in golden:
+        assert_scores(getattr(numpy_metrics, convention)(*images), want)
+        with use_backend("reference"):
+            assert_scores(evaluate(*images, convention), want)
+
+
+@cache
+def frame(data):
+    """A real triple in grey, and its scores from NumPy."""
+    files = (data / "test" / "roadscene" / side / "FLIR_04319.jpg" for side in ("ir", "vi"))
+    ir, vi = (np.array(Image.open(file).convert("L")) for file in files)
+    fused = ((ir.astype(int) + vi + 2 * np.maximum(ir, vi)) // 4).astype(np.uint8)
+    return (ir, vi, fused), {name: getattr(numpy_metrics, name)(ir, vi, fused) for name in CONVENTIONS}
+
+
+@on_real_processors
+def test_a_full_frame_agrees_with_numpy(data, target):
+    images, want = frame(data)
+    for convention in CONVENTIONS:
+        assert_scores(scores_on(target, images, convention), want[convention])
 
 
 def test_colour_follows_each_conventions_rule():

@@ -1,5 +1,6 @@
 """A pretrained object detector from the transformers library."""
 
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -7,12 +8,22 @@ import numpy as np
 import torch
 from PIL import Image
 
-from pyfuse.errors import InputError
+from pyfuse.devices import choose_device
+from pyfuse.errors import InputError, needs_extra
 from pyfuse.evaluation.detection.boxes import Box
-from pyfuse.io.extras import needs_extra
-from pyfuse.ops.devices import choose_device
 
 _LOWEST_SCORE = 0.001  # mAP integrates over every confidence, so nearly all boxes are kept
+# A timm ResNet's weights under the names of transformers' own ResNet.
+_DEPTHS = {"resnet50": [3, 4, 6, 3], "resnet101": [3, 4, 23, 3]}
+_RENAMES = {
+    r"\.model\.conv1\.": ".model.embedder.embedder.convolution.",
+    r"\.model\.bn1\.": ".model.embedder.embedder.normalization.",
+    **{rf"\.model\.layer{n + 1}\.": f".model.encoder.stages.{n}.layers." for n in range(4)},
+    **{rf"\.conv{n + 1}\.": f".layer.{n}.convolution." for n in range(3)},
+    **{rf"\.bn{n + 1}\.": f".layer.{n}.normalization." for n in range(3)},
+    r"\.downsample\.0\.": ".shortcut.convolution.",
+    r"\.downsample\.1\.": ".shortcut.normalization.",
+}
 
 
 class Detector:
@@ -35,7 +46,7 @@ class Detector:
         height, width = picture.shape[:2]
         corners = found["boxes"].cpu().numpy().clip(0, [width, height, width, height])
         return [
-            Box.from_corners(self.classes[label], left, top, right, bottom, score)
+            Box(self.classes[label], left, top, right - left, bottom - top, score)
             for label, score, (left, top, right, bottom) in zip(
                 found["labels"].tolist(), found["scores"].tolist(), corners.tolist(), strict=True
             )
@@ -44,15 +55,13 @@ class Detector:
 
 def _load(source: str) -> tuple[Any, Any]:
     if (Path(source).is_absolute() or source.startswith(".")) and not Path(source).is_dir():
-        raise InputError(f"{source}: no such folder")
+        raise InputError("no such folder", subject=source)
     with needs_extra("detect", "detection"):
         from transformers import AutoConfig, AutoImageProcessor, AutoModelForObjectDetection
 
-        from pyfuse.evaluation.detection.timm_resnet import replace_timm_resnet
-
     try:
         config = AutoConfig.from_pretrained(source, trust_remote_code=False)
-        renames = replace_timm_resnet(config)
+        renames = _replace_timm_resnet(config)
         model, loading = AutoModelForObjectDetection.from_pretrained(
             source,
             config=config,
@@ -63,8 +72,23 @@ def _load(source: str) -> tuple[Any, Any]:
         )
         processor = AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
     except Exception as error:  # the hub, the configuration and the weights each raise types of their own
-        cause = str(error).strip().replace(":\n", ": ").partition("\n")[0]
-        raise InputError(f"{source}: cannot be loaded as a transformers object detector: {cause}") from error
+        cause = textwrap.shorten(str(error), 300)
+        raise InputError(f"cannot be loaded as a transformers object detector: {cause}", subject=source) from error
     if missing := loading["missing_keys"]:  # transformers would fill them with random numbers
-        raise InputError(f"{source}: the checkpoint lacks {len(missing)} weights, such as {min(missing)}")
+        raise InputError(f"the checkpoint lacks {len(missing)} weights, such as {min(missing)}", subject=source)
     return processor, model
+
+
+def _replace_timm_resnet(config: Any) -> dict[str, str] | None:
+    """Swaps a DETR's timm backbone for the same network in transformers, and returns how to rename the weights.
+
+    timm needs torchvision, which must be built for the very torch that is installed, so the default does without.
+    """
+    from transformers import ResNetConfig
+
+    if config.model_type != "detr" or config.dilation or config.backbone_config.model_type != "timm_backbone":
+        return None
+    if depths := _DEPTHS.get(config.backbone_config.backbone):
+        config.backbone_config = ResNetConfig(depths=depths, out_features=["stage4"])
+        return _RENAMES
+    return None

@@ -1,83 +1,126 @@
 """Run one detector over the sources and fusions of a labelled set, or read its saved predictions, and score them."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from pyfuse.errors import InputError
-from pyfuse.evaluation.detection.boxes import Boxes, Size
-from pyfuse.evaluation.detection.class_map import map_classes
+from pyfuse.alignment import PairOptions
+from pyfuse.errors import InputError, Note
+from pyfuse.evaluation.detection.boxes import Box, Boxes, Size, cropped, draw_boxes
+from pyfuse.evaluation.detection.classes import map_classes
 from pyfuse.evaluation.detection.detector import Detector
-from pyfuse.evaluation.detection.drawing import draw_boxes
-from pyfuse.evaluation.detection.labels import read_labels
-from pyfuse.evaluation.detection.output import OutputFolder
-from pyfuse.evaluation.detection.predictions import read_predictions
-from pyfuse.evaluation.detection.results import Results, Settings
+from pyfuse.evaluation.detection.labels import read_labels, read_predictions
+from pyfuse.evaluation.detection.results import OutputFolder, Results, Settings
 from pyfuse.evaluation.detection.scoring import score
-from pyfuse.evaluation.detection.views import views_of
-from pyfuse.evaluation.methods import Specs, parse_methods
-from pyfuse.io import Pair, Pairing, read_pair
+from pyfuse.evaluation.methods import Specs, Track, Weights, nothing_left, parse_methods, to_uint8
+from pyfuse.io import OutputGuard, Pair, Pairing, write_image
+from pyfuse.metrics import Region
+from pyfuse.metrics.reading import read_sources
 
-Track = Callable[[Sequence[Pair], str], Iterable[Pair]]
+_SOURCES = ("infrared", "visible")
 
 
 class Experiment:
-    """Checks every input that it can when it is made, so that a long run does not end in a bad label.
+    """Scores a detector on the infrared, visible and fused pictures of the pairs that `pyfuse.io.find_pairs` found.
 
-    `detector` is a transformers model, or each source's and method's name with the path of its saved predictions.
-    `track` wraps each pass over the pairs, given what the pass does, as a progress bar would.
+    `labels` is a COCO file, or a folder of VOC or YOLO files, with boxes on the visible pictures. `classes` is the file
+    that names YOLO's numbers, by default classes.txt. `detector` is a transformers model's name or folder, or else a
+    mapping from each row's name to its saved predictions, whose numbers `detector_classes` names: "coco80", "coco91",
+    "labels" or a file. `map` holds rules such as "van=car", which match a labelled class to one of the detector's.
+    `methods`, `weights`, `options`, `device` and `track` are as for `pyfuse.evaluation.compare`.
+
+    Every input that can be is checked here, so that a long run does not end in a bad label.
+
+    >>> from pathlib import Path
+    >>> from PIL import Image
+    >>> from pyfuse.evaluation.detection import Experiment, Settings
+    >>> from pyfuse.io import find_pairs
+    >>> Image.new("L", (8, 8)).save("a_ir.png"); Image.new("L", (8, 8)).save("a_vi.png")
+    >>> for folder, text in (("labels", "0 .2 .5 .2 1\\n0 .8 .5 .2 1"), ("found", "0 .2 .5 .2 1 0.9")):
+    ...     Path(folder).mkdir(); _ = Path(folder, "a.txt").write_text(text)
+    >>> saved = {"ours": "found"}
+    >>> experiment = Experiment(find_pairs("."), "labels", saved, classes="coco80", detector_classes="coco80")
+    >>> experiment.run(Settings()).scores["ours"].overall.recall  # one of two people
+    0.5
     """
 
     def __init__(
         self,
         pairing: Pairing,
-        labels: Path,
-        detector: str | Mapping[str, Path],
+        labels: str | os.PathLike[str],
+        detector: str | Mapping[str, str | os.PathLike[str]],
         methods: Specs = (),
         *,
+        weights: Weights = (),
+        options: PairOptions | None = None,
         classes: str | None = None,
         detector_classes: str | None = None,
-        rules: Sequence[str] = (),
+        map: Sequence[str] = (),
         device: str = "auto",
-        track: Track = lambda pairs, _: pairs,
+        track: Track = lambda pairs, description: pairs,
     ) -> None:
-        self._track = track
-        self._failed: dict[str, str] = {}
+        self._track, self._options = track, options or PairOptions()
+        self._failed: dict[str, Note] = {}
+        self._regions: dict[str, Region] = {}
         sizes = self._measure(pairing.pairs)
-        self._labels = read_labels(labels, sizes, classes)
+        self._labels = read_labels(Path(labels), sizes, classes)
         self._unlabelled = [pair.name for pair in sizes if pair not in self._labels.boxes]
         self._pairs = sorted(self._labels.boxes)
-        fusions = parse_methods(methods, self._pairs, device)
-        self._views = views_of(fusions)
-        self._inputs = [*pairing.files, *self._labels.files, *(file for method in fusions for file in method.files)]
+        self._methods = parse_methods(methods, self._pairs, weights, device)
+        names = [method.name for method in self._methods]
+        if taken := set(names).intersection(_SOURCES):
+            raise InputError(f"a source is already called {min(taken)}; name the method, as in LABEL=FOLDER")
+        self._inputs = [*pairing.files, *self._labels.files, *(file for x in self._methods for file in x.files)]
         self._detector: Detector | None = None
-        self._found: dict[str, Boxes] = {}
         if isinstance(detector, str):
             self._detector = Detector(detector, device)
-            self._found = {name: {} for name in self._views}
+            self._found: dict[str, Boxes] = {name: {} for name in (*_SOURCES, *names)}
             known = set(self._detector.classes.values())
+        elif idle := [name for name in names if name not in detector]:
+            raise InputError("has no saved predictions, and rows from two detectors do not compare", subject=idle[0])
         else:
-            if idle := [method.name for method in fusions if method.name not in detector]:
-                raise InputError(f"{idle[0]}: has no saved predictions, and rows from two detectors do not compare")
-            known = self._read_saved(detector, sizes, detector_classes)
-        self._classes = map_classes((box for boxes in self._labels.boxes.values() for box in boxes), known, rules)
+            self._found, known = {}, set()
+            for name, path in detector.items():
+                saved = read_predictions(Path(path), sizes, self._labels, detector_classes)
+                self._found[name] = saved.boxes
+                self._inputs += saved.files
+                known.update(saved.classes.values())
+        self._classes = map_classes((box for boxes in self._labels.boxes.values() for box in boxes), known, map)
 
     def run(
-        self, settings: Settings, output: Path | None = None, *, draw: bool = True, overwrite: bool = False
+        self, settings: Settings, output: str | Path | None = None, *, draw: bool = True, overwrite: bool = False
     ) -> Results:
-        """A pair that fails for one source or method is left out for all."""
-        folder = OutputFolder(output, self._found, self._inputs, overwrite=overwrite) if output else None
+        """Detects and scores. A pair that fails for one source or method is left out for all.
+
+        `output` is a folder for the scores, the predictions and, with `draw`, every picture with its boxes. Files there
+        that pyfuse did not write are replaced only with `overwrite`. The class's example shows a run.
+        """
+        folder = OutputFolder(Path(output), self._found) if output else None
         if folder:
-            folder.claim(self._pairs if draw else [], self._detector.classes if self._detector else None)
-        pairs = []
-        for pair in self._track(self._pairs, "Detecting" if self._detector else "Collecting"):
-            if self._visit(pair, settings, folder if draw else None):
-                pairs.append(pair)
+            guard = OutputGuard(self._inputs, overwrite=overwrite)
+            folder.claim(guard, self._pairs if draw else [], self._detector.classes if self._detector else None)
+        tracked = self._track(self._pairs, "Detecting" if self._detector else "Collecting")
+        pairs = [pair for pair in tracked if self._visit(pair, settings.confidence, folder if draw else None)]
         if not pairs:
-            raise InputError(f"no pair can be scored: {next(iter(self._failed.values()))}")
+            raise nothing_left("no pair can be scored", self._failed.values())
         if folder and self._detector:
             folder.write_predictions(self._found, self._detector.classes)
-        results = self._score(pairs, settings)
+        labels = [self._labelled(pair) for pair in pairs]
+        if all(box.ignored for boxes in labels for box in boxes):
+            raise nothing_left("what is left of the pairs holds no boxes to find", self._failed.values())
+        found = {name: [self._detected(name, pair) for pair in pairs] for name in self._found}
+        results = Results(
+            detector=self._detector.source if self._detector else "saved predictions",
+            settings=settings,
+            classes=self._classes,
+            scores={name: score(labels, boxes, **asdict(settings)) for name, boxes in found.items()},
+            pairs=[pair.name for pair in pairs],
+            unlabelled=self._unlabelled,
+            failed=self._failed,
+            silent={name: sum(not boxes.get(pair) for pair in pairs) for name, boxes in self._found.items()},
+            regions=self._regions,
+        )
         if folder:
             folder.write_results(results)
         return results
@@ -86,55 +129,36 @@ class Experiment:
         sizes = {}
         for pair in self._track(pairs, "Reading"):
             try:
-                sizes[pair] = Size(*read_pair(pair.ir, pair.vi)[0].shape[::-1])
+                sizes[pair] = Size(*self._options.load(pair.ir, pair.vi).vi.pixels.shape[1::-1])
             except InputError as error:
-                self._failed[pair.name] = str(error)
+                self._failed[pair.name] = error.note
         if not sizes:
-            raise InputError(f"no pair can be read: {next(iter(self._failed.values()))}")
+            raise nothing_left("no pair can be read", self._failed.values())
         return sizes
 
-    def _read_saved(self, paths: Mapping[str, Path], sizes: Mapping[Pair, Size], classes: str | None) -> set[str]:
-        known: set[str] = set()
-        for name, path in paths.items():
-            saved = read_predictions(path, sizes, self._labels, classes)
-            self._found[name] = saved.boxes
-            self._inputs += saved.files
-            known.update(saved.classes.values())
-        return known
-
-    def _visit(self, pair: Pair, settings: Settings, drawings: OutputFolder | None) -> bool:
+    def _visit(self, pair: Pair, confidence: float, drawings: OutputFolder | None) -> bool:
         try:
-            pictures = {name: self._views.get(name, self._views["visible"])(pair) for name in self._found}
+            sources = read_sources(pair.ir, pair.vi, self._options)
+            pictures = {"infrared": to_uint8(sources.crop(sources.whole.ir, "ir")), "visible": to_uint8(sources.vi)}
+            pictures |= {x.name: x.picture(pair, sources, self._options.max_megapixels) for x in self._methods}
         except InputError as error:
-            self._failed[pair.name] = str(error)
+            self._failed[pair.name] = error.note
             return False
-        for name, picture in pictures.items():
-            if self._detector:
-                self._found[name][pair] = self._detector(picture)
+        left, top = sources.region[:2] if sources.region else (0, 0)
+        if sources.region:
+            self._regions[pair.name] = sources.region
+        for name, found in self._found.items():
+            picture = pictures.get(name, pictures["visible"])
+            if self._detector:  # predictions are kept on the whole picture's pixels, as the labels are
+                found[pair] = [replace(x, left=x.left + left, top=x.top + top) for x in self._detector(picture)]
             if drawings:
-                confident = (box for box in self._found[name].get(pair, []) if box.score >= settings.confidence)
-                labels = self._classes.of_labels(self._labels.boxes[pair])
-                drawings.write_drawing(name, pair, draw_boxes(picture, labels, self._classes.of_detections(confident)))
+                confident = (box for box in self._detected(name, pair) if box.score >= confidence)
+                write_image(drawings.drawing(name, pair), draw_boxes(picture, self._labelled(pair), confident))
         return True
 
-    def _score(self, pairs: list[Pair], settings: Settings) -> Results:
-        labels = [self._classes.of_labels(self._labels.boxes[pair]) for pair in pairs]
-        if all(box.ignored for boxes in labels for box in boxes):
-            raise InputError(f"the pairs that are left hold no boxes to find: {next(iter(self._failed.values()))}")
-        scores = {
-            name: score(
-                labels, [self._classes.of_detections(found.get(pair, [])) for pair in pairs], **asdict(settings)
-            )
-            for name, found in self._found.items()
-        }
-        silent = {name: sum(not found.get(pair) for pair in pairs) for name, found in self._found.items()}
-        return Results(
-            detector=self._detector.source if self._detector else "saved predictions",
-            settings=settings,
-            classes=self._classes,
-            scores=scores,
-            pairs=[pair.name for pair in pairs],
-            unlabelled=self._unlabelled,
-            failed=self._failed,
-            silent=silent,
-        )
+    def _labelled(self, pair: Pair) -> list[Box]:
+        return self._classes.of_labels(cropped(self._labels.boxes[pair], self._regions.get(pair.name)))
+
+    def _detected(self, name: str, pair: Pair) -> list[Box]:
+        boxes = cropped(self._found[name].get(pair, []), self._regions.get(pair.name))
+        return self._classes.of_detections(box for box in boxes if not box.ignored)

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from pyfuse.errors import needs_extra
 from pyfuse.evaluation.detection.boxes import Box
-from pyfuse.io.extras import needs_extra
+from pyfuse.evaluation.statistics import CONFIDENCE, resample_pairs
 
 with needs_extra("detect", "detection"):
     from pycocotools.coco import COCO
@@ -19,7 +20,6 @@ with needs_extra("detect", "detection"):
 
 _Pictures = Sequence[Sequence[Box]]
 _Matches = dict[str, Any] | None  # pycocotools' record of one class in one picture
-_PERCENTILES = (2.5, 97.5)
 
 
 @dataclass(frozen=True)
@@ -104,14 +104,12 @@ def _bootstrap(evaluation: Any, matches: np.ndarray, resamples: int, seed: int) 
     resample = copy.copy(evaluation)
     resample.params = copy.copy(evaluation.params)
     resample.params.iouThrs = evaluation.params.iouThrs[:1]
-    random, pictures = np.random.default_rng(seed), matches.shape[1]
     values = []
-    for _ in range(resamples):
-        resample.evalImgs = at_half[:, random.integers(pictures, size=pictures)].ravel().tolist()
+    for pairs in resample_pairs(matches.shape[1], resamples, seed):
+        resample.evalImgs = at_half[:, pairs].ravel().tolist()
         if (ap := _average_precision(resample)).size:
             values.append(ap.mean())
-    # One picture has no spread, and an interval of no width would claim certainty.
-    return np.percentile(values, _PERCENTILES).tolist() if values and pictures > 1 else [math.nan, math.nan]
+    return np.quantile(values or [math.nan], [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2]).tolist()
 
 
 def _at_lowest_iou(match: _Matches) -> _Matches:

@@ -2,7 +2,7 @@ import pytest
 
 from pyfuse.errors import InputError
 from pyfuse.evaluation.detection.boxes import Box
-from pyfuse.evaluation.detection.class_map import map_classes
+from pyfuse.evaluation.detection.classes import map_classes
 
 KNOWN = ["person", "car", "truck", "traffic light"]
 

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 
 from pyfuse.errors import InputError
 from pyfuse.evaluation.detection.boxes import Box, Size
-from pyfuse.evaluation.detection.labels import Labels, read_labels
-from pyfuse.evaluation.detection.predictions import read_predictions
+from pyfuse.evaluation.detection.labels import Annotations, read_labels, read_predictions
 from pyfuse.io import Pair
 
 PAIR = Pair("a", Path("ir/a.png"), Path("vi/a.png"))
@@ -56,7 +55,7 @@ def read(form, content, classes):
         (folder / "classes.txt").write_bytes(classes)
         path = folder / Path(form).parts[0]
         if "found" in form:
-            return read_predictions(path, SIZES, Labels({}, []), str(folder / "classes.txt")).boxes.get(PAIR, [])
+            return read_predictions(path, SIZES, Annotations({}, []), str(folder / "classes.txt")).boxes.get(PAIR, [])
         return read_labels(path, SIZES).boxes[PAIR]
 
 

@@ -5,8 +5,7 @@ import pytest
 
 from pyfuse.errors import InputError
 from pyfuse.evaluation.detection.boxes import Box, Size
-from pyfuse.evaluation.detection.labels import read_labels
-from pyfuse.evaluation.detection.predictions import read_predictions
+from pyfuse.evaluation.detection.labels import read_labels, read_predictions
 from pyfuse.io import Pair, find_pairs
 
 STREET, EMPTY, UNLABELLED = (Pair(f"test/00{n}", Path(f"ir_00{n}.png"), Path(f"vi_00{n}.png")) for n in (1, 2, 3))
@@ -139,7 +138,7 @@ def test_saved_predictions(write, labels, name, text, classes, found):
 
 @pytest.mark.parametrize(
     ("path", "classes", "message"),
-    [("yolo", "labels", "line 1: .*--save-conf"), ("a.json", None, "--detector-classes"), ("a.json", "labels", "'x'")],
+    [("yolo", "labels", "line 1: .*--save-conf"), ("a.json", None, "detector_classes"), ("a.json", "labels", "'x'")],
 )
 def test_unusable_predictions(write, path, classes, message):
     write({"a.json": result("x", 0)})

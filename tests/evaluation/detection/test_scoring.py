@@ -3,8 +3,9 @@ import math
 import numpy as np
 import pytest
 
-from pyfuse.evaluation.detection.boxes import Box
+from pyfuse.evaluation.detection.boxes import Box, cropped
 from pyfuse.evaluation.detection.scoring import score
+from pyfuse.metrics import Region
 
 
 def square(left, confidence=1.0, name="person", **options):
@@ -42,6 +43,15 @@ def test_ignored_object_counts_neither_way():
     labels = [square(0), square(200, ignored=True), square(400, ignored=True)]
     result = score([labels], [[square(200, 0.9), square(0, 0.8)]], resamples=0).overall
     assert (result.boxes, result.precision, result.recall, result.ap50) == pytest.approx((1, 1, 1, 1))
+
+
+def test_a_box_mostly_outside_the_scored_region_is_ignored():
+    seen = cropped([square(0), square(60), square(30), square(200)], Region(100, 10, 300, 300))
+    assert [(box.xywh, box.ignored) for box in seen] == [
+        ([0, 0, 60, 90], False),
+        ([0, 0, 30, 90], True),
+        ([100, 0, 100, 90], False),
+    ]
 
 
 def test_no_detections_at_all():
