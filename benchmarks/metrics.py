@@ -10,8 +10,8 @@ from PIL import Image
 from benchmarks import contenders, numpy_metrics
 from benchmarks.contenders import Contender
 from benchmarks.race import standings
+from pyfuse.demo import night_scene
 from pyfuse.inference import fuse
-from pyfuse.inference.demo import night_scene
 from pyfuse.metrics import evaluate
 
 Race = Callable[[int], dict[str, Any]]

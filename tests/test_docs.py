@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 
 import pyfuse
+from pyfuse.demo import night_scene
 from pyfuse.inference import export_model
-from pyfuse.inference.demo import night_scene
 from pyfuse.models import BCMFIFuse
 from tests.inference.video.clips import write_clip
 from tests.io.test_bundles import flir_jpeg

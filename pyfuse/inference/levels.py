@@ -1,1 +1,0 @@
-from numpy import asarray as Infrared  # noqa: F401
