@@ -10,12 +10,14 @@ import torch
 from benchmarks.instructions.torch_ops import is_pyfuse_op
 from pyfuse.ops import cuda, first_use
 from tests.ops.targets import emulated
+from tests.ops.thinning import thinned
 
 _TRACING_TESTS = ("test_opcheck", "test_compiles_as_one_graph")
 
 
 def pytest_addoption(parser):
     parser.addoption("--pretend-gpu", action="store_true", help="run only the tests that need a GPU, on a pretend one")
+    parser.addoption("--every-case", action="store_true", help="run each kernel test on every target, unthinned")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -34,8 +36,11 @@ def pytest_collection_modifyitems(config, items):
         # The quick cases show that a single block works here. The target "emulated_single" runs the rest.
         return item.get_closest_marker("gpu") and ("cuda_single" not in item.name or item.get_closest_marker("quick"))
 
-    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
-    items[:] = filter(belongs, items)
+    kept = list(filter(belongs, items))
+    if not config.getoption("--every-case"):
+        kept = thinned(kept, pretending)
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = kept
 
 
 @pytest.fixture
