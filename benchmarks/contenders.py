@@ -43,16 +43,19 @@ def reference() -> contextlib.AbstractContextManager[None]:
     return use_backend("reference")
 
 
-def _pad_with_zeros(
-    x: Tensor, weight: Tensor, bias: Tensor | None, padding: tuple[int, int], dilation: int, groups: int
-) -> Tensor:
+def _pad_with_zeros(x: Tensor, weight: Tensor, bias: Tensor | None, dilation: int = 1, groups: int = 1) -> Tensor:
+    padding = [dilation * (taps // 2) for taps in weight.shape[2:]]
     return F.conv2d(x, weight, bias, padding=padding, dilation=dilation, groups=groups)
 
 
 @contextlib.contextmanager
 def plain_pytorch() -> Iterator[None]:
     """The references with zero padding, which spares every rival the copy that replication would cost it."""
-    with reference(), mock.patch("pyfuse.ops.filters.convolve_padded", _pad_with_zeros):
+    with (
+        reference(),
+        mock.patch("pyfuse.ops.conv.same_conv", _pad_with_zeros),
+        mock.patch("pyfuse.ops.attention.same_conv", _pad_with_zeros),
+    ):
         yield
 
 

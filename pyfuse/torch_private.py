@@ -27,6 +27,7 @@ _any_global_hook = _find("torch.nn.modules.module:_has_any_global_hook")
 _functorch_active = _find("torch._C:_are_functorch_transforms_active")
 _legacy_batched = _find("torch._C._functorch:is_legacy_batchedtensor")
 _raw_stream = _find("torch._C:_cuda_getCurrentRawStream")
+_fp32_precision = _find("torch._C:_get_fp32_precision_getter")
 _foreach_add, _foreach_mul = _find("torch:_foreach_add_"), _find("torch:_foreach_mul_")
 
 
@@ -111,6 +112,12 @@ def is_batched(grad: Tensor) -> bool:
 def cuda_stream(index: int) -> int:
     """The address of torch's current stream on this GPU."""
     return torch.cuda.current_stream(index).cuda_stream if _raw_stream is None else int(_raw_stream(index))
+
+
+def conv_fp32_precision() -> str:
+    """`torch.backends.cudnn.conv.fp32_precision`, which every CUDA launch reads."""
+    cudnn: Any = torch.backends.cudnn
+    return str(cudnn.conv.fp32_precision if _fp32_precision is None else _fp32_precision("cuda", "conv"))
 
 
 def add_each_(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> None:

@@ -20,7 +20,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 OLDEST_PYTHON = PROJECT["requires-python"].removeprefix(">=")
 (OLDEST_TORCH,) = (line.removeprefix("torch>=") for line in PROJECT["dependencies"] if line.startswith("torch>="))
 CI_TORCH = "2.13.0"
-KERNEL_TESTS = "match_the_reference or strides or stride_zero or nan_in or thread_count or levels"
+KERNEL_TESTS = "match_the_reference or strides or stride_zero or nan_in or thread_count or luma"
 
 
 def run(*command: object, cwd: Path, **environment: str) -> None:
@@ -106,7 +106,7 @@ def sanitizers(work: Path) -> None:
         for name in ("libasan.so", "libstdc++.so")
     )
     files = (f"tests/ops/test_{name}.py" for name in ("checklist", "luma"))
-    tests = *files, "-k", f"({KERNEL_TESTS}) and not emulated"
+    tests = *files, "--every-case", "-k", f"({KERNEL_TESTS}) and not emulated"
     sanitized = {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
     run(python, "-m", "pytest", "-qxs", "-r", "f", *tests, cwd=ROOT, **sanitized)
 

@@ -1,6 +1,5 @@
 """Argument checks. Kernels trust the shapes and options that pass them."""
 
-from collections.abc import Sequence
 from math import inf
 
 from torch import Tensor
@@ -25,17 +24,17 @@ def check_size(name: str, tensor: Tensor, min_side: int) -> None:
         raise InputError(f"{name} is {tensor.shape[3]}x{tensor.shape[2]} pixels; each side must be at least {min_side}")
 
 
-def check_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
-    if tensor.shape != tuple(shape):
+def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+    if tensor.shape != shape:
         raise InputError(f"{name} must have shape {tuple(shape)}, not {tuple(tensor.shape)}")
 
 
 def check_alike(min_side: int = 1, /, **maps: Tensor) -> None:
     """All are maps of the first one's shape."""
-    first = next(iter(maps.values()))
+    shape = None
     for name, tensor in maps.items():
         check_map(name, tensor, min_side)
-        check_shape(name, tensor, first.shape)
+        check_shape(name, tensor, shape := shape or tensor.shape)
 
 
 def out_channels(weight: Tensor) -> int:

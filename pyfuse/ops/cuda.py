@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pyfuse.errors import BackendError
 from pyfuse.ops.backend import extension
-from pyfuse.torch_private import constant_when_compiled, cuda_stream
+from pyfuse.torch_private import constant_when_compiled, conv_fp32_precision, cuda_stream
 
 
 class Runtime:
@@ -64,8 +64,7 @@ def handles(tensor: Tensor) -> bool:
 
 def allows_tf32() -> bool:
     """Whether torch would let its own float32 convolutions use TF32."""
-    cudnn: Any = torch.backends.cudnn
-    return cudnn.conv.fp32_precision == "tf32"
+    return conv_fp32_precision() == "tf32"
 
 
 @constant_when_compiled

@@ -11,13 +11,6 @@ from torch import Tensor
 def same_conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, dilation: int = 1, groups: int = 1) -> Tensor:
     """A convolution that keeps the size by replicating the border."""
     rows, columns = (dilation * (taps // 2) for taps in weight.shape[2:])
-    return convolve_padded(x, weight, bias, (rows, columns), dilation, groups)
-
-
-def convolve_padded(
-    x: Tensor, weight: Tensor, bias: Tensor | None, padding: tuple[int, int], dilation: int, groups: int
-) -> Tensor:
-    rows, columns = padding
     padded = F.pad(x, (columns, columns, rows, rows), mode="replicate")
     return F.conv2d(padded, weight, bias, dilation=dilation, groups=groups)
 

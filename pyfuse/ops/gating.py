@@ -65,11 +65,9 @@ class Pooled(Op[In]):
     def __init__(self, producer: Op[In]) -> None:
         self._producer = producer
         self.name = f"pooled_{producer.name}"
-        self.feature_maps, self.uses_tensor_cores = producer.feature_maps, producer.uses_tensor_cores
+        for shared in ("feature_maps", "uses_tensor_cores", "check", "example", "flops", "channels", "cuda_limit"):
+            setattr(self, shared, getattr(producer, shared))
         super().__init__(producer.arguments)
-
-    def check(self, args: In) -> None:
-        self._producer.check(args)
 
     def reference(self, args: In) -> list[Tensor]:
         (y,) = self._producer.reference(args)
@@ -83,18 +81,6 @@ class Pooled(Op[In]):
         y = self._producer.outputs(args)[0]
         assert y
         return [y, *_poolings_of(y.shape)]
-
-    def example(self, draw: Draw) -> In:
-        return self._producer.example(draw)
-
-    def flops(self, args: In) -> int:
-        return self._producer.flops(args)
-
-    def channels(self, args: In) -> int:
-        return self._producer.channels(args)
-
-    def cuda_limit(self, args: In) -> str:
-        return self._producer.cuda_limit(args)
 
 
 def _poolings_of(shape: Sequence[int]) -> list[Output]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pyfuse.errors import InputError
-from pyfuse.io.colour import luma
+from pyfuse.io.picture import luma
 from pyfuse.ops.checks import check_shape
 from pyfuse.ops.dispatch import Op
 from pyfuse.ops.op import Draw, Output, feature_map

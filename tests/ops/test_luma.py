@@ -16,29 +16,29 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 @pytest.mark.parametrize("shape", [(1, 1, 1, 1), (2, 3, 5, 67), (1, 1, 37, 1100), (1, 3, 37, 2100)], ids=str)
 @pytest.mark.parametrize("partial", [False, True])
-def test_levels_match_the_formula(target, layout, shape, partial):
-    levels = torch.randint(256, shape, dtype=torch.uint8)
+def test_lumas_match_the_formula(target, layout, shape, partial):
+    image = torch.randint(256, shape, dtype=torch.uint8)
     new_luma, coverage = torch.rand(2, shape[0], 1, *shape[2:])
     new_luma = 1.2 * new_luma - 0.1
-    old = np.einsum("nchw,c->nhw", levels.numpy(), [0.299, 0.587, 0.114] if shape[1] == 3 else [1.0])[:, None]
+    old = np.einsum("nchw,c->nhw", image.numpy(), [0.299, 0.587, 0.114] if shape[1] == 3 else [1.0])[:, None]
     change = (255 * new_luma.double().numpy().clip(0, 1) - old) * (coverage.numpy() if partial else 1)
-    arguments = [layout(x).to(target) for x in (levels, new_luma, coverage)[: 2 + partial]]
+    arguments = [layout(x).to(target) for x in (image, new_luma, coverage)[: 2 + partial]]
     for backend in ("native", "reference"):
         with use_backend(backend):
             np.testing.assert_allclose(unit_luma(arguments[0]).cpu(), old / 255, atol=2e-7)
             got = with_luma(*arguments).cpu().numpy()
         assert got.dtype == np.uint8
-        assert np.abs(got - (levels.numpy() + change).clip(0, 255)).max() < 0.5001
+        assert np.abs(got - (image.numpy() + change).clip(0, 255)).max() < 0.5001
 
 
-def test_a_picture_keeps_its_levels_under_its_own_luma(target):
-    levels = torch.randint(256, (1, 3, 40, 50), dtype=torch.uint8, device=target)
-    assert torch.equal(with_luma(levels, unit_luma(levels)), levels)
+def test_a_picture_keeps_its_pixels_under_its_own_luma(target):
+    image = torch.randint(256, (1, 3, 40, 50), dtype=torch.uint8, device=target)
+    assert torch.equal(with_luma(image, unit_luma(image)), image)
 
 
 def test_other_types_are_refused():
-    levels = torch.zeros(1, 3, 4, 4, dtype=torch.uint8)
+    image = torch.zeros(1, 3, 4, 4, dtype=torch.uint8)
     with pytest.raises(InputError, match="must be uint8"):
-        unit_luma(levels.float())
+        unit_luma(image.float())
     with pytest.raises(InputError, match="must be float32"):
-        with_luma(levels, levels[:, :1])
+        with_luma(image, image[:, :1])
