@@ -20,6 +20,10 @@ def pytest_addoption(parser):
     parser.addoption("--every-case", action="store_true", help="run each kernel test on every target, unthinned")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "thinned(one_in=1, one_processor=False): see tests/ops/thinning.py")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """The pretend device stays for the life of its process, so its tests and the others never share one."""
@@ -33,12 +37,11 @@ def pytest_collection_modifyitems(config, items):
     def belongs(item):
         if "pretend" in item.fixturenames or not pretending:
             return pretending == ("pretend" in item.fixturenames)
-        # The quick cases show that a single block works here. The target "emulated_single" runs the rest.
-        return item.get_closest_marker("gpu") and ("cuda_single" not in item.name or item.get_closest_marker("quick"))
+        return item.get_closest_marker("gpu")
 
     kept = list(filter(belongs, items))
     if not config.getoption("--every-case"):
-        kept = thinned(kept, pretending)
+        kept = thinned(kept, real_gpu=not pretending and torch.cuda.is_available())
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     items[:] = kept
 

@@ -28,7 +28,8 @@ _announced: set[str] = set()
 
 def failure(op: OpDefinition[Any], run: RunKernels, device: torch.device, dtype: torch.dtype, channels: int) -> str:
     """Why the op's kernels for this type and width cannot be trusted here, or "" if they can."""
-    key = (op.name, device, dtype, channels, op.uses_tensor_cores and cuda.allows_tf32())
+    tf32 = op.uses_tensor_cores and dtype == torch.float32 and cuda.allows_tf32()
+    key = (op.name, device, dtype, channels, tf32)
     verdict = _verdicts.get(key)
     if verdict is None:
         try:
@@ -82,7 +83,7 @@ def _compare(
         raise  # which says nothing about the kernel
     except RuntimeError as error:
         return f"{subject} failed ({error}); {request}"
-    tolerance = _TOLERANCES.get(torch.float16 if tf32 and dtype == torch.float32 else dtype, _FULL_PRECISION_TOLERANCE)
+    tolerance = _TOLERANCES.get(torch.float16 if tf32 else dtype, _FULL_PRECISION_TOLERANCE)
     for found, want in zip(got, _from_reference(op, args), strict=True):
         if not ((found - want).abs() <= tolerance * (want.abs() + want.square().mean().sqrt())).all():
             return f"{subject} disagrees with its reference; {request}"

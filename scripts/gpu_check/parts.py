@@ -59,8 +59,8 @@ def checks(scratch: Path, rehearse: bool) -> list[Part]:
     if rehearse:
         return [
             tests("checklist", "-m", "gpu", "--pretend-gpu"),
-            tests("memcheck", "-m", "quick", "-k", "emulated and not single"),
-            tests("racecheck", "-m", "quick", "-k", "emulated_single"),
+            tests("memcheck", "--every-case", "-m", "quick", "-k", "emulated and not single"),
+            tests("racecheck", "--every-case", "-m", "quick", "-k", "emulated_single"),
         ]
     # Inside the pools of torch's allocator, a read past a tensor would go unseen.
     memcheck = sanitized("memcheck", PYTORCH_NO_CUDA_MEMORY_CACHING="1")

@@ -7,7 +7,7 @@ from benchmarks.instructions.cards import CARDS
 from benchmarks.workloads import PaperLoss
 from pyfuse import use_backend
 from pyfuse.ops import cuda
-from tests.ops.targets import emulated
+from tests.ops.targets import emulated, without_first_use_check
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ def test_the_fused_hpdcb_fits_where_expected(name, widest_half, widest_float):
 @pytest.mark.parametrize("name", CARDS)
 def test_a_training_step_launches_within_the_limit(name, width, autocast):
     network = PaperLoss(width, depth=1)
-    with emulated(CARDS[name]), use_backend("native"):
+    with emulated(CARDS[name]), use_backend("native"), without_first_use_check():
         with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
             loss = network(*torch.rand(2, 2, 1, 11, 11))
         gradients = torch.autograd.grad(loss, list(network.parameters()))

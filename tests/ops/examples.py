@@ -1,5 +1,6 @@
 """Every op's cases: the example that it declares for the first-use check, and further variants."""
 
+import pytest
 import torch
 from torch import Tensor
 
@@ -92,3 +93,14 @@ VARIANTS = {
 
 _DRAWS = {name: op.example for name, op in OPS.items()} | VARIANTS
 EXAMPLES = {name: Example(OPS[name.partition("-")[0]], _DRAWS[name]) for name in sorted(_DRAWS)}
+
+
+def cases(chosen):
+    """Parametrises a test's `case` with the examples that `chosen(name, op)` accepts."""
+    return pytest.mark.parametrize(
+        "case", [pytest.param(case, id=name) for name, case in EXAMPLES.items() if chosen(name, case.op)]
+    )
+
+
+every_case = cases(lambda name, op: True)
+every_op = cases(lambda name, op: name in OPS)

@@ -32,6 +32,11 @@ def emulated(card=H100, single=False, **options):
         yield device
 
 
+def is_interpreted():
+    """Whether the CUDA kernels now run on the interpreter, where a test must keep its sizes small."""
+    return type(cuda.runtime) is not cuda.Runtime
+
+
 def single_block(device):
     """Tells the kernels that the card has one multiprocessor with room for one block, which then walks every tile."""
     card = cuda.runtime.module.describe_card(device.index or 0)

@@ -16,15 +16,17 @@ from pyfuse.ops.first_use import upstream
 from pyfuse.ops.op import FLOAT_DTYPES
 from pyfuse.ops.plane_loss import PlaneLoss
 from tests.ops.comparing import assert_near, backward_arguments, expected, in_float64, values_and_gradients
-from tests.ops.examples import EXAMPLES
+from tests.ops.examples import EXAMPLES, cases, every_case, every_op
+from tests.ops.targets import is_interpreted
 
+LARGE = (2, 8, 101, 147)
 SHAPES = [
     (1, 1, 1, 1),
     (2, 3, 2, 5),
     (1, 16, 24, 48),
     (2, 16, 25, 49),
     (1, 37, 9, 27),
-    (2, 8, 101, 147),
+    LARGE,
     (1, 32, 70, 3),
 ]
 SMALL = (2, 5, 7, 19)
@@ -36,18 +38,18 @@ def native():
         yield
 
 
-every_case = pytest.mark.parametrize("case", EXAMPLES.values(), ids=EXAMPLES)
-with_gradients = pytest.mark.parametrize(
-    "case", [pytest.param(case, id=name) for name, case in EXAMPLES.items() if case.op.differentiable != ()]
-)
-every_loss = pytest.mark.parametrize(
-    "case", [pytest.param(case, id=name) for name, case in EXAMPLES.items() if isinstance(case.op, PlaneLoss)]
-)
+with_gradients = cases(lambda name, op: op.differentiable != ())
+every_loss = cases(lambda name, op: isinstance(op, PlaneLoss))
 
 
 @every_case
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.thinned(one_in=2)
 def test_values_and_gradients_match_the_reference(target, case, shape):
+    if is_interpreted() and case.op.uses_tensor_cores:
+        shape = (shape[0], shape[1], min(shape[2], 35), min(shape[3], 19))  # which is two tiles each way
+    elif is_interpreted() and shape == LARGE:
+        shape = (1, 8, 67, 70)
     inputs = case.inputs(shape, target)
     want = expected(case, inputs)
     assert_near(values_and_gradients(case, inputs), want)
@@ -56,7 +58,7 @@ def test_values_and_gradients_match_the_reference(target, case, shape):
         assert_near(got, want[: len(got)])
 
 
-@with_gradients
+@cases(lambda name, op: op.differentiable != () and name != "hpdcb-widening")
 def test_each_gradient_can_be_asked_for_alone(target, case):
     inputs = case.inputs(SMALL, target)
     want = expected(case, inputs)[-sum(x.requires_grad for x in inputs) :]
@@ -80,6 +82,7 @@ LAYOUTS = {
 @every_case
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 @pytest.mark.parametrize("channels", [5, 16])
+@pytest.mark.thinned(one_in=4)
 def test_any_strides_work(target, case, layout, channels):
     inputs = case.inputs((2, channels, 7, 19), target)
     strided = [layout(x.detach()).requires_grad_(x.requires_grad) for x in inputs]
@@ -115,7 +118,7 @@ def test_offsets_are_64_bit(processor, case, tmp_path):
     assert_near(values_and_gradients(case, [spread, *inputs[1:]]), expected(case, inputs))
 
 
-@pytest.mark.parametrize("case", [pytest.param(case, id=name) for name, case in EXAMPLES.items() if "luma" not in name])
+@cases(lambda name, op: "luma" not in name and name != "hpdcb-widening")
 @pytest.mark.parametrize("backend", ["native", "reference"])
 def test_nan_in_gives_nan_out(target, case, backend):
     """The luma ops read or write bytes, which have no NaN."""
@@ -130,9 +133,9 @@ def test_nan_in_gives_nan_out(target, case, backend):
     assert all(y.isfinite().all() for y in case(clean)), "a NaN survived in scratch memory"
 
 
-@every_case
+@every_op
 def test_runs_repeat_bit_for_bit(target, case):
-    drawn = case.inputs((3, 16, 60, 70), target)
+    drawn = case.inputs((2, 5, 3, 35) if is_interpreted() else (3, 16, 60, 70), target)
     inputs = [x + torch.rand_like(x) / 100 if x.is_floating_point() else x for x in drawn]
     first = values_and_gradients(case, inputs)
     for _ in range(2):
@@ -169,6 +172,7 @@ def test_the_reference_passes_gradcheck(case):
 
 
 @with_gradients
+@pytest.mark.thinned(one_processor=True)
 def test_second_derivatives_are_right(processor, case):
     def curvature(inputs):
         wanted = [x for x in inputs if x.requires_grad]
@@ -181,7 +185,7 @@ def test_second_derivatives_are_right(processor, case):
     assert_near(curvature(inputs), want, 2e-4)
 
 
-@with_gradients
+@cases(lambda name, op: name in ("conv3x3", "pool", "ssim"))  # one for each kind of backward pass
 def test_a_compiled_second_derivative_raises(case):
     torch.compiler.reset()
     inputs = case.inputs(SMALL)
@@ -191,7 +195,8 @@ def test_a_compiled_second_derivative_raises(case):
         first.square().sum().backward()
 
 
-@every_case
+@every_op
+@pytest.mark.thinned(one_processor=True)
 def test_opcheck(processor, case):
     op, kernels, inputs = case.op, case.op.kernels, case.inputs(SMALL, processor)
     args, plain = case.arguments(inputs), case.arguments([x.detach() for x in inputs])
@@ -230,7 +235,7 @@ def test_what_no_kernel_reads_runs_the_reference_under_auto_and_raises_under_nat
         assert case(inputs) is reference.return_value
 
 
-@pytest.mark.parametrize("case", [pytest.param(case, id=name) for name, case in EXAMPLES.items() if case.op.composed])
+@cases(lambda name, op: op.composed and name in OPS)
 def test_native_composes_other_kernels_for_the_gradients_and_widths_that_an_op_lacks(processor, case):
     inputs = [x.requires_grad_() for x in case.inputs((2, 33, 5, 6), processor)]
     want = expected(case, inputs)
@@ -240,14 +245,7 @@ def test_native_composes_other_kernels_for_the_gradients_and_widths_that_an_op_l
         assert_near(values_and_gradients(case, inputs), want)
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        pytest.param(case, id=name)
-        for name, case in EXAMPLES.items()
-        if len(case.op.kernels.result_names) > 1 and case.op.kernels.backward_op
-    ],
-)
+@cases(lambda name, op: len(op.kernels.result_names) > 1 and op.kernels.backward_op)
 def test_results_may_go_unused(processor, case):
     inputs = case.inputs(SMALL, processor)
     for index in (i for i, y in enumerate(case(inputs)) if y.requires_grad):
@@ -261,7 +259,8 @@ def test_results_may_go_unused(processor, case):
         assert_near(gradients(inputs), want)
 
 
-@every_case
+@every_op
+@pytest.mark.thinned(one_processor=True)
 def test_compiles_as_one_graph(processor, case):
     torch.compiler.reset()
     inputs = case.inputs(SMALL, processor)

@@ -14,12 +14,10 @@ from pyfuse.ops import backend
 from pyfuse.ops.conv import conv3x3
 from pyfuse.ops.dispatch import OPS
 from tests.ops.comparing import assert_near, backward_arguments, expected
-from tests.ops.examples import EXAMPLES
+from tests.ops.examples import EXAMPLES, cases, every_case
 
 SHAPE = (2, 5, 7, 9)
 REFUSALS = (InputError, BackendError)
-
-every_case = pytest.mark.parametrize("case", EXAMPLES.values(), ids=EXAMPLES)
 
 
 def test_python_and_cpp_agree_on_every_name_and_type():
@@ -29,6 +27,12 @@ def test_python_and_cpp_agree_on_every_name_and_type():
         return tuple([f"{x.type} {x.name}".replace("Optional[Tensor]", "Tensor") for x in side] for side in fields)
 
     assert {name: declared(op) for name, op in OPS.items()} == backend.extension().signatures
+
+
+def test_every_op_has_an_example_that_its_checks_accept():
+    """The checklist and the first-use check both start from it."""
+    for name in backend.extension().signatures:
+        OPS[name].check(EXAMPLES[name].arguments(EXAMPLES[name].inputs(SHAPE)))
 
 
 def test_every_op_has_its_cuda_kernels():
@@ -93,6 +97,7 @@ def test_a_tensor_on_another_device_is_refused(processor, case):
 
 
 @every_case
+@pytest.mark.thinned(one_processor=True)
 def test_a_tensor_of_another_size_is_refused_or_gives_the_right_results(processor, case):
     args = plain_arguments(case, processor)
     for op, values in calls(case, args):
@@ -153,7 +158,7 @@ def test_an_option_just_out_of_range_is_refused(name, option, value):
         getattr(torch.ops.pyfuse, name)(*args)
 
 
-@pytest.mark.parametrize("case", [pytest.param(case, id=name) for name, case in EXAMPLES.items() if case.op.margin > 1])
+@cases(lambda name, op: op.margin > 1)
 def test_images_smaller_than_the_window_are_refused(case):
     inputs = [x.detach() for x in case.inputs((1, 1, 1, 1))]
     with pytest.raises(InputError, match="each side must be at least"):

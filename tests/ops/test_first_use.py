@@ -1,6 +1,7 @@
 """The first-use check is tight enough to see one wrong tap, and safe to reach from anywhere."""
 
 import threading
+from itertools import cycle
 from unittest import mock
 
 import pytest
@@ -39,17 +40,24 @@ def with_one_wrong_weight(name, argument, direction):
     return mock.patch.object(cuda, "launch", launch)
 
 
-@pytest.mark.parametrize("number_format", FORMATS)
+WEIGHTS = [
+    ("conv3x3", "weight", 32),
+    ("hpdcb", "square_weight", 16),
+    ("hpdcb", "row3_weight", 16),
+    ("hpdcb", "column2_weight", 32),
+    ("merge", "spatial_weight", 32),
+    ("spatial_attention", "vi_weight", 16),
+]
+
+
+# Each weight meets bfloat16, whose tolerance is the loosest, and one other format.
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 @pytest.mark.parametrize(
-    ("name", "argument", "channels"),
+    ("name", "argument", "channels", "number_format"),
     [
-        ("conv3x3", "weight", 32),
-        ("hpdcb", "square_weight", 16),
-        ("hpdcb", "row3_weight", 16),
-        ("hpdcb", "column2_weight", 32),
-        ("merge", "spatial_weight", 32),
-        ("spatial_attention", "vi_weight", 16),
+        (*weight, kind)
+        for weight, other in zip(WEIGHTS, cycle(["tf32", "float32", "float16"]))
+        for kind in ("bfloat16", other)
     ],
 )
 def test_one_wrong_weight_is_caught(name, argument, channels, direction, number_format):

@@ -20,7 +20,7 @@ from pyfuse.ops.doctor import cuda_kernels
 from pyfuse.ops.op import FLOAT_DTYPES
 from tests.ops.comparing import assert_near, expected, values_and_gradients
 from tests.ops.examples import EXAMPLES
-from tests.ops.targets import emulated, tf32, without_first_use_check
+from tests.ops.targets import emulated, is_interpreted, tf32, without_first_use_check
 
 FEATURE_OPS = [name for name, case in EXAMPLES.items() if case.op.cuda_dtypes == FLOAT_DTYPES]
 # Each allows a few roundings to its 11 or 8 bits, against the largest value.
@@ -50,7 +50,8 @@ def check(name, shape, device, dtype=torch.float32, tolerance=3e-5):
 @pytest.mark.quick
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_true_float32(gpu, name):
-    check(name, (2, 16 if name in FEATURE_OPS else 2, 35, 37), gpu)
+    width = 19 if is_interpreted() and EXAMPLES[name].op.uses_tensor_cores else 37  # two tiles, or three
+    check(name, (2, 16 if name in FEATURE_OPS else 2, 35, width), gpu)
 
 
 @pytest.mark.parametrize("name", FEATURE_OPS)
@@ -65,6 +66,7 @@ def test_true_float32(gpu, name):
     ],
     ids=str,
 )
+@pytest.mark.thinned(one_in=3)
 def test_reduced_precision(gpu, name, number_format, shape):
     dtype, tolerance = FORMATS[number_format]
     with tf32(number_format == "tf32"):
@@ -80,8 +82,7 @@ def test_tf32_follows_torchs_setting(gpu):
 
 @pytest.mark.parametrize("card", CARDS)
 @pytest.mark.parametrize("name", ["conv3x3", "hpdcb", "merge"])
-@pytest.mark.parametrize("channels", [16, 32])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 3e-5), FORMATS["float16"]])
+@pytest.mark.parametrize(("channels", "dtype", "tolerance"), [(32, torch.float32, 3e-5), (16, *FORMATS["float16"])])
 def test_emulated_cards_with_less_shared_memory(card, name, channels, dtype, tolerance):
     with emulated(CARDS[card], single=True) as device, use_backend("native"), tf32(False), without_first_use_check():
         check(name, (1, channels, 19, 18), device, dtype, tolerance)
@@ -118,11 +119,11 @@ def test_auto_leaves_untuned_widths_to_the_reference(gpu):
         assert [call.args[0] for call in launch.call_args_list] == ["hpdcb_forward"]
 
 
-@pytest.mark.parametrize("allow_tf32", [False, True])
-def test_emulated_kernels_pass_every_first_use_check(allow_tf32):
-    with emulated() as device, tf32(allow_tf32):
-        finding = cuda_kernels(device, "interpreter")
-    assert finding.healthy, finding.text
+def test_emulated_kernels_pass_every_first_use_check():
+    for allow_tf32 in (False, True):  # in one test, so that the verdicts which TF32 cannot change are kept
+        with emulated() as device, tf32(allow_tf32):
+            finding = cuda_kernels(device, "interpreter")
+        assert finding.healthy, finding.text
 
 
 def test_cuda_kernels_pass_every_first_use_check(kernels_device):
@@ -194,8 +195,9 @@ def test_missing_kernels_are_announced_with_the_fix():
 def test_cuda_graphs_replay_on_a_side_stream_without_waiting(name, kernels_device):
     """A capture fails on any launch outside torch's current stream, and on any wait for the GPU."""
     case, device = EXAMPLES[name], kernels_device
+    shape = (2, 5, 7, 19) if is_interpreted() else (2, 16, 35, 37)
     with torch.cuda.device(device), use_backend("native"):
-        inputs, graph, stream = case.inputs((2, 16, 35, 37), device), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        inputs, graph, stream = case.inputs(shape, device), torch.cuda.CUDAGraph(), torch.cuda.Stream()
 
         def run():
             return values_and_gradients(case, inputs, lambda outputs: [torch.ones_like(y) for y in outputs])

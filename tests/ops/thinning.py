@@ -1,38 +1,45 @@
 """Thins the product of a kernel test's parameters and targets. `pytest --every-case` runs it whole.
 
 Targets come in families: the instruction sets, the interpreter's two cards, and a GPU's two. Each combination of a
-test's other parameters runs on one member of each family, by a Latin square, so that every value still meets every
-target. A real GPU runs all of its cases.
+test's other parameters runs on one member of each family, in turn. A real GPU runs all of its cases.
+
+The interpreter is slow, so `@pytest.mark.thinned(one_in=N)` gives it only every Nth combination, starting at a
+different one for each op. With `one_processor=True`, the CPU and the interpreter take turns too. The pretend GPU runs
+the interpreter's kernels again, to try the tests' handling of a device, so it takes a small share of every test.
 """
 
 from collections import defaultdict
 from zlib import crc32
 
 TARGET_FIXTURES = ("target", "processor", "gpu")
+OP_PARAMETERS = ("case", "name")
+PRETEND_ONE_IN = 3
 
 
-def family_of(target):
-    return target.removesuffix("_single") if target.startswith(("emulated", "cuda")) else "cpu"
-
-
-def thinned(items, pretending):
+def thinned(items, real_gpu):
     """The items to run."""
-    axes = defaultdict(list)  # each test's values of each parameter, and its targets of each family
-
-    def place(item, axis, value):
-        values = axes[item.function, axis]
-        if not any(value is known for known in values):
-            values.append(value)
-        return next(index for index, known in enumerate(values) if known is value)
-
-    turns = {}
+    groups = defaultdict(list)
     for item in items:
         parameters = dict(item.callspec.params) if hasattr(item, "callspec") else {}
-        target = next((parameters.pop(name) for name in TARGET_FIXTURES if name in parameters), None)
-        if target is None or not parameters or item.get_closest_marker("quick"):
-            continue
-        family = family_of(target)
-        if family != "cuda" or pretending:
-            turn = crc32(item.originalname.encode()) + sum(place(item, *named) for named in parameters.items())
-            turns[item] = turn - place(item, family, target), axes[item.function, family]
-    return [item for item in items if item not in turns or turns[item][0] % len(turns[item][1]) == 0]
+        target = next((parameters.pop(name) for name in TARGET_FIXTURES if name in parameters), "")
+        marker = item.get_closest_marker("thinned")
+        options = marker.kwargs if marker else {}
+        if target.startswith("cuda") or "kernels_device" in getattr(item, "fixturenames", ()):
+            family, one_in = "cuda", PRETEND_ONE_IN * options.get("one_in", 1)
+        elif target.startswith("emulated") and not options.get("one_processor"):
+            family, one_in = "emulated", options.get("one_in", 1)
+        else:
+            family, one_in = "cpu", 1
+        if parameters and (not real_gpu if family == "cuda" else target):
+            op = next((parameters.pop(name) for name in OP_PARAMETERS if name in parameters), None)
+            groups[item.originalname, family, one_in].append((item, target, op, repr(parameters)))
+
+    dropped = set()
+    for (test, _, one_in), group in groups.items():
+        targets, ops, others = (list(dict.fromkeys(row[column] for row in group)) for column in (1, 2, 3))
+        one_in = min(one_in, len(ops) + len(others) - 1)  # so that some case is left
+        for item, target, op, other in group:
+            turn, skipped = divmod(crc32(test.encode()) + ops.index(op) + others.index(other), one_in)
+            if skipped or target != targets[turn % len(targets)]:
+                dropped.add(item)
+    return [item for item in items if item not in dropped]
