@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from benchmarks.instructions.cards import CARDS
+from benchmarks.instructions.interpreter import execute
 from benchmarks.workloads import PaperLoss
 from pyfuse import use_backend
 from pyfuse.ops import cuda
@@ -26,9 +27,17 @@ def test_the_fused_hpdcb_fits_where_expected(name, widest_half, widest_float):
 @pytest.mark.parametrize("width", [16, 32])
 @pytest.mark.parametrize("name", CARDS)
 def test_a_training_step_launches_within_the_limit(name, width, autocast):
-    network = PaperLoss(width, depth=1)
-    with emulated(CARDS[name]), use_backend("native"), without_first_use_check():
+    """Each launch is checked before it runs. Only the quickest form then does; tests/ops/test_gpu.py has the others."""
+    network, runs, sizes = PaperLoss(width, depth=1), width == 16 and autocast, []
+
+    def on_launch(launch):
+        sizes.append(launch.shared_bytes)
+        if runs:
+            execute(launch)
+
+    with emulated(CARDS[name], on_launch=on_launch), use_backend("native"), without_first_use_check():
         with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
             loss = network(*torch.rand(2, 2, 1, 11, 11))
         gradients = torch.autograd.grad(loss, list(network.parameters()))
-    assert all(gradient.isfinite().all() for gradient in gradients)
+    assert 0 < max(sizes) <= CARDS[name].shared_bytes
+    assert not runs or all(gradient.isfinite().all() for gradient in gradients)

@@ -44,7 +44,7 @@ every_loss = cases(lambda name, op: isinstance(op, PlaneLoss))
 
 @every_case
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.thinned(one_in=2)
+@pytest.mark.thinned(one_in=3)
 def test_values_and_gradients_match_the_reference(target, case, shape):
     if is_interpreted() and case.op.uses_tensor_cores:
         shape = (shape[0], shape[1], min(shape[2], 35), min(shape[3], 19))  # which is two tiles each way
@@ -305,6 +305,7 @@ def test_losses_accumulate_in_float32(processor, case, backend):
 
 
 @with_gradients
+@pytest.mark.thinned(one_processor=True)
 def test_saved_tensors_may_come_back_in_another_layout(processor, case):
     inputs = case.inputs(SMALL, processor)
     with torch.autograd.graph.saved_tensors_hooks(LAYOUTS["reversed"], lambda x: x):

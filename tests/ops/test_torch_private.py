@@ -124,7 +124,10 @@ def test_the_stream_is_torchs_current_one(monkeypatch, fall_back):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    torch.func.grad(torch.sin)(torch.zeros(()))  # what these import, each child would import again
+    # What these import, each child would import again.
+    for module in ("PIL.Image", "safetensors.torch", "torch.utils.flop_counter", "torch.fx.experimental._config"):
+        import_module(module)
+    torch.func.grad(torch.sin)(torch.zeros(()))
     with forward_ad.dual_level():
         forward_ad.make_dual(torch.zeros(()), torch.zeros(()))
     for removed in (None, *OWNERS):
