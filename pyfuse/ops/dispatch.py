@@ -178,7 +178,7 @@ class Kernels(Generic[In]):
         """
         self._admitted = args
         try:
-            return self._apply(args)
+            return self._results(args)
         finally:
             self._admitted = None
 
@@ -212,7 +212,7 @@ class Kernels(Generic[In]):
             found += [x for x in self.backward(args, saved, grads, needs_grad) if x is not None]
         return found
 
-    def _apply(self, args: In) -> MaybeTensors:
+    def _results(self, args: In) -> MaybeTensors:
         if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in args[: self.tensor_count]):
             return _as_tuple(_Function.apply(self, *args))
         if count := len(self.definition.extras):
@@ -223,7 +223,7 @@ class Kernels(Generic[In]):
         args = self.bind(values)
         if missing := self.missing_grad(args):
             raise BackendError(self.uncovered(missing))
-        return _as_returned(self._apply(args))
+        return _as_returned(self._results(args))
 
     def _launch_forward(self, *values: Any) -> Any:
         args, count, on_cuda = self._admitted, self.tensor_count, cuda.handles(values[0])

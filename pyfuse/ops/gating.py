@@ -19,10 +19,6 @@ class Poolings(NamedTuple):
     maps: Tensor
     """Each position's mean and maximum over channels (AP and MP), (N, 2, H, W)."""
 
-    @property
-    def peak(self) -> Tensor:
-        return self.max
-
 
 def pool(x: Tensor) -> Poolings:
     """Mean and maximum over positions and over channels. Tied maxima share their gradient equally."""

@@ -1,5 +1,6 @@
 """The ops as `torch.ops.pyfuse` shows them: their schemas, and what happens to wrong arguments."""
 
+from contextlib import nullcontext
 from math import inf, nan
 from unittest import mock
 
@@ -15,6 +16,7 @@ from pyfuse.ops.conv import conv3x3
 from pyfuse.ops.dispatch import OPS
 from tests.ops.comparing import assert_near, backward_arguments, expected
 from tests.ops.examples import EXAMPLES, cases, every_case
+from tests.ops.targets import emulated, without_first_use_check
 
 SHAPE = (2, 5, 7, 9)
 REFUSALS = (InputError, BackendError)
@@ -224,12 +226,11 @@ def test_what_a_mode_puts_in_an_arguments_place_is_checked(inputs, spoil):
         conv3x3(*inputs)
 
 
-def test_a_call_is_checked_once(processor):
-    case = EXAMPLES["hpdcb"]
-    inputs = case.inputs(SHAPE, processor)
-    case(inputs)
-    with mock.patch.object(case.op, "check", wraps=case.op.check) as check:
-        case(inputs)
+@pytest.mark.parametrize("place", [nullcontext, emulated])
+def test_a_call_is_checked_once(place):
+    case = EXAMPLES["gate"]
+    with place(), without_first_use_check(), mock.patch.object(case.op, "check", wraps=case.op.check) as check:
+        case(case.inputs(SHAPE))
     assert check.call_count == 1
 
 

@@ -5,7 +5,7 @@ test's other parameters runs on one member of each family, in turn. A real GPU r
 
 The interpreter is slow, so `@pytest.mark.thinned(one_in=N)` gives it only every Nth combination, starting at a
 different one for each op. With `one_processor=True`, the CPU and the interpreter take turns too. The pretend GPU runs
-the interpreter's kernels again, to try the tests' handling of a device, so it takes a small share of every test.
+the interpreter's kernels again, to try the tests' handling of a device, so it takes a share of every test.
 """
 
 from collections import defaultdict
@@ -13,7 +13,7 @@ from zlib import crc32
 
 TARGET_FIXTURES = ("target", "processor", "gpu")
 OP_PARAMETERS = ("case", "name")
-PRETEND_ONE_IN = 3
+PRETEND_ONE_IN = 2
 
 
 def thinned(items, real_gpu):

@@ -1,3 +1,0 @@
-"""Moved to `pyfuse.ops.conv`."""
-
-from pyfuse.ops.conv import Conv, Norm, conv3x3, normed_conv3x3  # noqa: F401
