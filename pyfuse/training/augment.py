@@ -4,17 +4,26 @@ Saliencies follow a pixel that moves or is copied, but are not taken anew when i
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pyfuse.inference.model import luma_plane
-from pyfuse.training.batch import Batch
-from pyfuse.transfer import upload
+from pyfuse.devices import upload
+from pyfuse.io import luma
 
 Random = np.random.Generator
+
+
+class Batch(NamedTuple):
+    """(N, C, H, W) maps on 0-1. The saliencies were taken on the whole pictures, before any crop."""
+
+    ir: Tensor
+    vi: Tensor
+    ir_saliency: Tensor
+    vi_saliency: Tensor
 
 
 def flip(batch: Batch, random: Random) -> Batch:
@@ -69,8 +78,8 @@ def twin(batch: Batch, random: Random) -> Batch:
 
 def negative(batch: Batch, random: Random) -> Batch:
     """A twin whose visible picture is inverted. It is a little fainter, so that the infrared's edges always win."""
-    twins = twin(batch, random)
-    return twins._replace(vi=0.5 + (0.5 - twins.vi) * _uniform(twins.vi, random, 0.9, 0.99))
+    equal = twin(batch, random)
+    return equal._replace(vi=0.5 + (0.5 - equal.vi) * _uniform(equal.vi, random, 0.9, 0.99))
 
 
 AUGMENTATIONS: dict[str, Callable[[Batch, Random], Batch]] = {
@@ -100,15 +109,15 @@ def _uniform(images: Tensor, random: Random, low: float, high: float, side: int 
     return upload(numbers.to(images.dtype), images.device)
 
 
-def _distance_from_ellipse(images: Tensor, random: Random, least: float, most: float) -> Tensor:
+def _distance_from_ellipse(images: Tensor, random: Random, low: float, high: float) -> Tensor:
     """(N, 1, H, W): 0 at the centre of a random ellipse and 1 on its outline. Radii are shares of the sides."""
     rows, columns = (
         (torch.linspace(0, 1, side, device=images.device) - _uniform(images, random, 0, 1))
-        / _uniform(images, random, least, most)
+        / _uniform(images, random, low, high)
         for side in images.shape[2:]
     )
     return torch.hypot(rows.mT, columns)
 
 
 def _grey(images: Tensor) -> Tensor:
-    return images if images.shape[1] == 1 else luma_plane(images)
+    return images if images.shape[1] == 1 else luma(images.movedim(1, -1)).unsqueeze(1)

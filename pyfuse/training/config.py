@@ -1,133 +1,272 @@
 """A run's settings: a preset, then a TOML file, then overrides."""
 
 import inspect
-import math
 import os
 import tomllib
-from collections.abc import Collection
-from dataclasses import asdict, dataclass, field
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import fields
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal
 
-from pyfuse.errors import InputError
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, TypeAdapter, ValidationError
+
+from pyfuse.alignment import PairOptions
+from pyfuse.errors import InputError, about
+from pyfuse.io.picture import MAX_MEGAPIXELS
 from pyfuse.io.text import read_text
-from pyfuse.models.checkpoint import ARCHITECTURES
+from pyfuse.models.registry import ARCHITECTURES
 from pyfuse.training.augment import AUGMENTATIONS
-from pyfuse.training.presets import PRESETS, Settings, overlaid
 from pyfuse.training.terms import IMAGE_TERMS, MODEL_TERMS
 
-# These leave the result alone, so a resumed run may change them.
-_OPERATIONAL = ("device", "cache_mb", "workers", "log_every", "save_every", "tensorboard")
-_POSITIVE = ("batch", "accumulate", "learning_rate", "discriminator_steps", "workers")
-_PERIODS = ("log_every", "validate_every", "save_every")
+Settings = dict[str, Any]
+Count = Annotated[int, Field(ge=0)]
+Amount = Annotated[float, Field(ge=0)]
+Probability = Annotated[float, Field(ge=0, le=1)]
+
+# A resumed run may change these. The pairs' checksums notice any effect of the pair options.
+_PAIR_OPTIONS = {field.name for field in fields(PairOptions)}
+_OPERATIONAL = {"preset", "device", "cache_mb", "workers", "log_every", "save_every", "tensorboard", *_PAIR_OPTIONS}
+_REQUIREMENTS = {  # by pydantic's type of error, where its own words are a programmer's
+    "int_type": "must be a whole number",
+    "float_type": "must be a finite number",
+    "finite_number": "must be a finite number",
+    "bool_type": "must be true or false",
+    "dict_type": "must be a table",
+    "greater_than": "must be above 0",
+    "less_than_equal": "is a probability, so must be at most 1",
+}
 
 
-@dataclass(frozen=True)
-class Config:
+class Config(BaseModel):
     """Every setting; docs/training.md explains them. TOML has no null, so 0 or "" switches a thing off."""
 
+    model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False)
+
+    preset: str = "default"
     architecture: str = "bcmfifuse"
-    options: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, Any] = {}
     init: str = ""
-    weights: dict[str, float] = field(default_factory=dict)
+    weights: dict[str, Amount] = {}
     discriminator: Literal["both", "visible"] = "both"
-    discriminator_steps: int = 1
+    discriminator_steps: PositiveInt = 1
 
-    resize: int = 0
-    crop: int = 64
-    stride: int = 0
-    zoom: float = 0.0
-    augment: dict[str, float] = field(default_factory=dict)
-    validation_pairs: int = 16
+    resize: Count = 0
+    crop: Count = 64
+    stride: Count = 0
+    zoom: Probability = 0.0
+    augment: dict[str, Probability] = {}
+    validation_pairs: Count = 16
 
-    steps: int = 1500
-    epochs: int = 0
-    batch: int = 8
-    accumulate: int = 1
+    steps: Count = 1500
+    epochs: Count = 0
+    batch: PositiveInt = 8
+    accumulate: PositiveInt = 1
     optimiser: Literal["adam", "soap"] = "adam"
-    learning_rate: float = 2e-3
+    learning_rate: PositiveFloat = 2e-3
     schedule: Literal["one-cycle", "constant"] = "one-cycle"
-    clip: float = 1.0
+    clip: Amount = 1.0
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
-    seed: int = 0
-    validate_every: int = 250
+    seed: Count = 0
+    validate_every: PositiveInt = 250
+
+    window: Annotated[tuple[float, float], Field(strict=False)] | None = None
+    black_hot: bool = False
+    false_colour: bool = False
+    thermal_alpha: bool = False
+    align: bool = False
+    alignment: Any = None
+    stretch: bool = False
+    max_megapixels: Annotated[float, Field(gt=0, allow_inf_nan=True)] = MAX_MEGAPIXELS
 
     device: str = "auto"
-    cache_mb: float = 2048
-    workers: int = 4
-    log_every: int = 10
-    save_every: int = 250
+    cache_mb: Amount = 2048
+    workers: PositiveInt = 4
+    log_every: PositiveInt = 10
+    save_every: PositiveInt = 250
     tensorboard: bool = True
+
+    given: frozenset[str] = frozenset()
+    """The settings that the user chose, as opposed to the preset."""
 
     def recipe(self) -> Settings:
         """The settings that decide the weights."""
-        return {key: value for key, value in asdict(self).items() if key not in _OPERATIONAL}
+        return self.model_dump(exclude={"given", *_OPERATIONAL})
+
+    def pair_options(self) -> PairOptions:
+        return PairOptions(**{name: getattr(self, name) for name in _PAIR_OPTIONS})
 
 
-def load_config(path: str | os.PathLike[str] | None = None, **overrides: Any) -> Config:
-    """The chosen preset, changed by the TOML file at `path` and then by `overrides`."""
-    if isinstance(overrides.get("init"), os.PathLike):
-        overrides["init"] = os.fspath(overrides["init"])
+SETTINGS = [name for name in Config.model_fields if name != "given"]
+
+
+def overlaid(base: Settings, changes: Settings) -> Settings:
+    """`base` with `changes` on top. Tables merge key by key, and a length in either unit replaces the other."""
+    merged = base | ({"steps": 0, "epochs": 0} if changes.keys() & {"steps", "epochs"} else {}) | changes
+    return merged | {key: base.get(key, {}) | table for key, table in changes.items() if isinstance(table, dict)}
+
+
+_DEFAULT: Settings = {
+    "weights": {"tone": 100, "contrast": 25, "identity": 20, "vif": 1.2, "ssim": 0.3, "peaks": 1},
+    "augment": {"flip": 0.5, "swap": 0.35, "exposure": 0.4}
+    | {"heat": 0.15, "smoke": 0.06, "glare": 0.08, "twin": 0.08, "negative": 0.06},
+    "zoom": 0.4,
+    "optimiser": "soap",
+    "learning_rate": 3e-3,
+    "steps": 4000,
+    "validate_every": 1000,
+}
+
+_LITE = overlaid(_DEFAULT, {"options": {"shrink": 4}, "crop": 128, "batch": 6, "weights": {"vif": 0.8}})
+
+_PLAIN: Settings = {"weights": {"intensity": 20, "signed_detail": 50, "ssim": 1}, "augment": {"flip": 0.5}}
+
+_PLAIN_ADAM: Settings = {"steps": 0, "learning_rate": 1e-4, "schedule": "constant", "clip": 0}
+
+_BCMFIFUSE: Settings = _PLAIN_ADAM | {
+    "weights": {"intensity": 50, "detail": 50, "ssim": 1, "triplet": 1, "reconstruction": 5},
+    "augment": {"flip": 0.5},
+    "epochs": 100,
+    "batch": 16,
+    "resize": 352,
+    "crop": 0,
+}
+
+_BCMFIFUSE_ABLATIONS: dict[str, Settings] = {  # table 5
+    "m1": {"options": {"cmfc": False, "ffb": False, "hpdcb": False}, "weights": {"reconstruction": 0, "triplet": 0}},
+    "m2": {"options": {"cmfc": False}},
+    "m3": {"options": {"ffb": False}},
+    "m4": {"options": {"hpdcb": False}},
+    "m5": {"weights": {"reconstruction": 0}},
+    "m6": {"weights": {"triplet": 0}},
+    "m7": {},
+}
+
+_LUMA_GAN: Settings = _PLAIN_ADAM | {
+    "architecture": "two-branch-gan",
+    "weights": {"traditional": 1, "content": 50, "adversarial": 50},
+    "epochs": 10,
+    "crop": 136,
+    "stride": 14,
+}
+
+_GAN_WARM_UP: Settings = {
+    "architecture": "two-branch-gan",
+    "options": {"width": 16},
+    "weights": {"traditional": 1, "content": 50},
+    "augment": {"flip": 0.5, "exposure": 0.4},
+    "zoom": 0.4,
+    "optimiser": "soap",
+    "crop": 48,
+    "steps": 2500,
+    "validate_every": 2500,
+}
+
+_GAN = overlaid(_LUMA_GAN, {"options": {"channels": 3}})
+
+_ONE_BRANCH = {"two_branches": False, "interaction": False}
+_GAN_ABLATIONS: dict[str, Settings] = {  # table 7
+    "none": {"options": _ONE_BRANCH, "discriminator": "visible"},
+    "module1": {"options": _ONE_BRANCH},
+    "module2": {"options": {"interaction": False}},
+    "module3": {},
+}
+
+PRESETS: dict[str, Settings] = {
+    "default": _DEFAULT,
+    "lite": _LITE,
+    "plain": _PLAIN,
+    "bcmfifuse-paper": _BCMFIFUSE,
+    **{f"bcmfifuse-{name}": overlaid(_BCMFIFUSE, changes) for name, changes in _BCMFIFUSE_ABLATIONS.items()},
+    "gan-warm-up": _GAN_WARM_UP,
+    "gan-luma": _LUMA_GAN,
+    "gan-paper": _GAN,
+    **{f"gan-{name}": overlaid(_GAN, changes) for name, changes in _GAN_ABLATIONS.items()},
+}
+"""Named recipes. Each lists the settings in which it differs from the defaults.
+
+>>> from pyfuse.training import PRESETS
+>>> PRESETS["lite"]["crop"]
+128
+"""
+
+
+def load_config(
+    path: str | os.PathLike[str] | None, overrides: Settings, *, own_model: bool = False, own_loss: bool = False
+) -> Config:
+    """The chosen preset, changed by the TOML file at `path` and then by `overrides`.
+
+    A user's own model or loss removes what the preset says about pyfuse's.
+    """
     changes = overlaid(_read(Path(path)) if path else {}, checked(overrides))
-    settings = overlaid(PRESETS[changes.pop("preset", "default")], changes)
-    if settings.get("architecture", "bcmfifuse") != "bcmfifuse" and "peaks" not in changes.get("weights", {}):
-        settings["weights"] = settings["weights"] | {"peaks": 0}  # so that the default recipe serves either model
-    _check_together(Config(**settings))
+    preset = PRESETS[changes.get("preset", "default")]
+    if own_model:
+        if "architecture" in changes:
+            raise InputError("model and architecture are both set; give one")
+        preset = preset | {"architecture": "", "options": {}}
+    if (preset | changes).get("architecture", "bcmfifuse") != "bcmfifuse":  # the default recipe serves any model
+        preset = overlaid(preset, {"weights": {"peaks": 0}})
+    if own_loss:  # swapped, repainted or rescaled sources would change what it asks for
+        preset = preset | {"weights": {}, "augment": {}, "zoom": 0}
+    settings = overlaid(preset, changes)
+    _check_together(Config(**settings), own_model, own_loss)
     for table in ("weights", "augment"):  # in a fixed order, since the order of a sum shows in its last bit
-        settings[table] = {name: float(value) for name, value in sorted(settings.get(table, {}).items()) if value}
-    return Config(**settings)
-
-
-def _read(path: Path) -> Settings:
-    try:
-        return checked(tomllib.loads(read_text(path)))
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path}: not UTF-8 text, as TOML must be; save it as UTF-8") from error
-    except (tomllib.TOMLDecodeError, InputError) as error:
-        raise InputError(f"{path}: {error}") from error
+        keep_zeros = own_loss and table == "weights"  # there a term without an entry has weight 1
+        settings[table] = {name: x for name, x in sorted(settings.get(table, {}).items()) if x or keep_zeros}
+    return Config(**settings, given=frozenset(changes))
 
 
 def checked(settings: Settings) -> Settings:
     """Raises InputError for a setting that is wrong whatever the others are."""
-    kinds = Config.__annotations__ | {"preset": str}
-    for key, value in settings.items():
-        _check_name("setting", key, kinds)
-        _check_value(key, value, kinds[key])
-        if key in _POSITIVE + _PERIODS and not value:
-            raise InputError(f"{key} must be above 0")
-    _check_name("preset", settings.get("preset", "default"), PRESETS)
+    for name in settings:
+        _check_name("setting", name, SETTINGS)
+    with _naming_the_setting():
+        config = Config(**settings)
+    _check_name("preset", config.preset, PRESETS)
     if settings.get("steps") and settings.get("epochs"):
         raise InputError("steps and epochs are both set; give one")
     return settings
 
 
-def _check_together(config: Config) -> None:
-    _check_name("architecture", config.architecture, ARCHITECTURES)
-    parameters = inspect.signature(ARCHITECTURES[config.architecture]).parameters
-    for name, value in config.options.items():
-        _check_name(f"{config.architecture} option", name, parameters)
-        _check_value(f"options.{name}", value, parameters[name].annotation)
-    for name, weight in config.weights.items():
-        owners = [config.architecture] if weight else MODEL_TERMS
-        known = [*IMAGE_TERMS, *(term for owner in owners for term in MODEL_TERMS[owner])]
-        _check_name(f"{config.architecture} loss term", name, known)
+def _read(path: Path) -> Settings:
+    with about(path):
+        try:
+            return checked(tomllib.loads(read_text(path)))
+        except OSError as error:
+            raise InputError(str(error.strerror)) from error
+        except UnicodeDecodeError as error:
+            raise InputError("not UTF-8 text, as TOML must be", remedy="save it as UTF-8") from error
+        except tomllib.TOMLDecodeError as error:
+            raise InputError(str(error)) from error
+
+
+def _check_together(config: Config, own_model: bool, own_loss: bool) -> None:
+    if not own_model:
+        _check_name("architecture", config.architecture, ARCHITECTURES)
+    if config.architecture in MODEL_TERMS:  # the options of other models are checked as they are built
+        parameters = inspect.signature(ARCHITECTURES[config.architecture]).parameters
+        for name, value in config.options.items():
+            _check_name(f"{config.architecture} option", name, parameters)
+            with _naming_the_setting("options", name):
+                TypeAdapter(parameters[name].annotation).validate_python(value, strict=True)
     for name in config.augment:
         _check_name("augmentation", name, AUGMENTATIONS)
-    for key, chance in {"zoom": config.zoom, **{f"augment.{name}": x for name, x in config.augment.items()}}.items():
-        if chance > 1:
-            raise InputError(f"{key} is a probability, so it cannot be {chance}")
-    if not any(config.weights.get(name) for name in IMAGE_TERMS):
-        raise InputError(f"weights: nothing ties the result to its sources; weight one of {', '.join(IMAGE_TERMS)}")
     if not config.steps and not config.epochs:
         raise InputError("steps or epochs must be above 0")
     if config.resize and config.crop > config.resize:
         raise InputError(f"crop = {config.crop} does not fit in resize = {config.resize}")
-    for name in ("triplet", "reconstruction"):
-        if config.weights.get(name) and config.batch < 2:
+    if own_loss:  # the names of its terms are known only once it has run
+        return
+    for name, weight in config.weights.items():
+        owners = [config.architecture] if weight and not own_model else MODEL_TERMS
+        known = [*IMAGE_TERMS, *(term for owner in owners for term in MODEL_TERMS.get(owner, ()))]
+        _check_name(f"{config.architecture} loss term".lstrip(), name, known)
+        if weight and name in ("triplet", "reconstruction") and config.batch < 2:
             raise InputError(f"the {name} term compares the pairs of a batch, so batch must be 2 or more")
+    if not any(config.weights.get(name) for name in IMAGE_TERMS):
+        cause = f"nothing ties the result to its sources; weight one of {', '.join(IMAGE_TERMS)}"
+        raise InputError(cause, subject="weights")
 
 
 def _check_name(what: str, name: str, known: Collection[str]) -> None:
@@ -137,20 +276,13 @@ def _check_name(what: str, name: str, known: Collection[str]) -> None:
         raise InputError(f"unknown {what} {name!r}; {hint}")
 
 
-def _check_value(key: str, value: Any, kind: Any) -> None:
-    if kind is Any:
-        return
-    if get_origin(kind) is dict:
-        _check_value(key, value, dict)
-        for name, entry in value.items():
-            _check_value(f"{key}.{name}", entry, get_args(kind)[1])
-        return
-    if get_origin(kind) is Literal:
-        fits, wanted = value in get_args(kind), " or ".join(get_args(kind))
-    elif kind in (int, float):
-        fits = isinstance(value, int | kind) and not isinstance(value, bool) and 0 <= value < math.inf
-        wanted = f"a {'whole' if kind is int else 'finite'} number, 0 or more"
-    else:
-        fits, wanted = isinstance(value, kind), {bool: "true or false", str: "text", dict: "a table"}[kind]
-    if not fits:
-        raise InputError(f"{key} must be {wanted}, not {value!r}")
+@contextmanager
+def _naming_the_setting(*table: str) -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        name = ".".join(map(str, (*table, *error["loc"])))
+        _, should, requirement = error["msg"].partition("should ")
+        wording = _REQUIREMENTS.get(error["type"], f"must {requirement}" if should else "must be complete")
+        raise InputError(f"{name} {wording}, not {error['input']!r}") from None

@@ -1,83 +1,151 @@
-"""SOAP (Vyas et al. 2024): Adam, in the eigenbasis of each weight matrix's gradients.
-
-Fusion is precise regression through few channels, whose directions differ hugely in curvature, and this gets much
-further than Adam in the same time. Matrices of one shape go as one batch: a loop over them would double a step's time.
-"""
+"""The SOAP optimiser."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from pyfuse.transfer import download, upload
+from pyfuse.devices import download, upload
+from pyfuse.errors import InputError
+from pyfuse.torch_private import add_each_
 
-_MOMENTUM, _MEMORY = 0.9, 0.99
-_STEPS_PER_BASIS = 20
-_LONGEST_ROTATED_SIDE = 600  # a longer one keeps its own axes, since finding a basis takes cubic time
+_SIDES = ("left", "right")
 
 
-class Soap:
-    """Optimises `vector`, which holds parameters of these `shapes` one after another.
+class _Stack(NamedTuple):
+    """The parameters of one group that are matrices of one shape."""
 
-    It has what the trainer uses of a `torch.optim.Optimizer`. Making one of those would import torch's compiler.
+    parameters: list[Tensor]
+    grads: Tensor
+    """(parameters, rows, columns)"""
+    state: dict[str, Any]
+    group: dict[str, Any]
+
+
+class Soap(torch.optim.Optimizer):
+    """Adam in the eigenbasis of each weight matrix's gradients (Vyas et al. 2024, arXiv:2409.11321).
+
+    A parameter of any shape counts as a matrix with `shape[0]` rows, whose gradient is G. With running means taken at
+    `betas[0]` for M and at `betas[1]` for the others:
+
+        L, R = eigenvectors of mean(G G'), mean(G' G)
+        M = L' mean(G) R,   V = mean((L' G R)^2)
+        parameter -= lr * L (M / max(sqrt(V) + eps, |M|)) R'
+
+    L and R are found anew on each of the first `precondition_frequency` steps and then that many steps apart, which is
+    the only time that a step waits for a GPU. A side longer than `max_precondition_side` keeps its own axes, since
+    finding a basis takes cubic time.
+
+    Fusion is precise regression through few channels, whose directions differ hugely in curvature, and this gets much
+    further than Adam in the same time. Matrices of one shape go as one stack, whose state is kept under the first of
+    them; a loop over them would double a step's time. A parameter without a gradient does not move.
+
+    >>> import torch
+    >>> from pyfuse.training import Soap
+    >>> weight = torch.nn.Parameter(torch.zeros(2, 3))
+    >>> optimiser = Soap([weight], lr=0.02)
+    >>> for _ in range(200):
+    ...     optimiser.zero_grad()
+    ...     (weight - 1).square().sum().backward()
+    ...     optimiser.step()
+    >>> round(weight.mean().item(), 1)
+    1.0
     """
 
-    def __init__(self, vector: nn.Parameter, shapes: Sequence[torch.Size]) -> None:
-        self.param_groups: list[dict[str, Any]] = [{"params": [vector], "lr": 0.0}]
-        self.state: dict[Tensor, dict[str, Tensor]] = {vector: {}}
-        self._vector = vector
-        by_shape = defaultdict(list)
-        places = torch.arange(len(vector), device=vector.device).split([shape.numel() for shape in shapes])
-        for shape, place in zip(shapes, places, strict=True):
-            matrix = place.view(shape[0], -1)
-            by_shape[matrix.shape].append(matrix)
-        self._batches = [torch.stack(matrices) for matrices in by_shape.values()]
-        self._unbatched = torch.cat([places.flatten() for places in self._batches]).argsort()
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 3e-3,
+        betas: tuple[float, float] = (0.9, 0.99),
+        eps: float = 1e-8,
+        precondition_frequency: int = 20,
+        max_precondition_side: int = 600,
+    ) -> None:
+        if not (lr >= 0 and eps > 0 and all(0 <= beta < 1 for beta in betas) and precondition_frequency >= 1):
+            raise InputError("Soap needs lr >= 0, eps > 0, betas from 0 to below 1, and precondition_frequency >= 1")
+        limits = {"precondition_frequency": precondition_frequency, "max_precondition_side": max_precondition_side}
+        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, **limits})
 
     @torch.no_grad()
-    def step(self) -> None:
-        assert self._vector.grad is not None
-        state = self.state[self._vector]
-        step = int(state.get("step", 0)) + 1
-        state["step"] = torch.tensor(step, device="cpu")  # where reading it needs no wait
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Moves every parameter that has a gradient. Returns the value of `closure`, which is called first."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        stacks = [stack for group in self.param_groups for stack in self._stacks(group)]
+        for stack in stacks:
+            stack.state["step"] = stack.state.get("step", 0) + 1
+            _update_covariances(stack, _new_shares(stack)[1])
+        _renew_bases(stacks)
+        for stack in stacks:
+            _move(stack, stack.group["lr"], *_new_shares(stack))
+        return loss
 
-        def average(name: str, value: Tensor, memory: float) -> Tensor:
-            if name not in state:
-                state[name] = torch.zeros_like(value)
-            return state[name].lerp_(value, (1 - memory) / (1 - memory**step))
+    def _stacks(self, group: dict[str, Any]) -> Iterable[_Stack]:
+        for parameters in by_matrix_shape(group["params"]):
+            if any(x.grad is not None for x in parameters):
+                first = parameters[0]
+                grads = torch.cat([(torch.zeros_like(x) if x.grad is None else x.grad).flatten() for x in parameters])
+                yield _Stack(parameters, grads.view(len(parameters), _rows(first), -1), self.state[first], group)
 
-        gradients = [self._vector.grad[places] for places in self._batches]
-        covariances = {
-            f"{side}/basis": average(f"{side}/covariance", rows @ rows.mT, _MEMORY)
-            for index, gradient in enumerate(gradients)
-            for side, rows in ((f"{index}/left", gradient), (f"{index}/right", gradient.mT))
-            if rows.shape[1] <= _LONGEST_ROTATED_SIDE
-        }
-        if covariances and (step < _STEPS_PER_BASIS or step % _STEPS_PER_BASIS == 0):
-            # One wait brings them all to the host. A GPU's own eigensolver would wait for each.
-            for name, covariance in zip(covariances, download(*covariances.values()), strict=True):
-                state[name] = upload(_eigenvectors(covariance), self._vector.device)
 
-        moves = []
-        for index, gradient in enumerate(gradients):
-            bases = [state.get(f"{index}/{side}/basis") for side in ("left", "right")]
-            mean = _rotated(average(f"{index}/mean", gradient, _MOMENTUM), bases)
-            square = average(f"{index}/square", _rotated(gradient, bases).square(), _MEMORY)
-            # The squares lag behind a new basis, so no direction may move by more than the rate.
-            direction = mean / torch.maximum(square.sqrt() + 1e-8, mean.abs())
-            back = [basis if basis is None else basis.mT for basis in bases]
-            moves.append(_rotated(direction, back).flatten())
-        self._vector.sub_(self.param_groups[0]["lr"] * torch.cat(moves)[self._unbatched])
+def by_matrix_shape(parameters: Iterable[Tensor]) -> list[list[Tensor]]:
+    """The parameters of each stack."""
+    stacks = defaultdict(list)
+    for x in parameters:
+        if x.numel():
+            stacks[_rows(x), x.numel(), x.dtype, x.device].append(x)
+    return list(stacks.values())
+
+
+def _rows(parameter: Tensor) -> int:
+    return parameter.shape[0] if parameter.ndim else 1
+
+
+def _new_shares(stack: _Stack) -> list[float]:
+    """This step's share in each running mean, with Adam's correction for the start."""
+    return [(1 - beta) / (1 - beta ** stack.state["step"]) for beta in stack.group["betas"]]
+
+
+def _average(stack: _Stack, name: str, value: Tensor, share: float | Tensor) -> Tensor:
+    if name not in stack.state:
+        stack.state[name] = torch.zeros_like(value)
+    return stack.state[name].lerp_(value, share)
+
+
+def _update_covariances(stack: _Stack, share: float | Tensor) -> None:
+    for side, rows in zip(_SIDES, (stack.grads, stack.grads.mT), strict=True):
+        if rows.shape[1] <= stack.group["max_precondition_side"]:
+            _average(stack, f"{side}/covariance", rows @ rows.mT, share)
+
+
+def _renew_bases(stacks: list[_Stack]) -> None:
+    due = defaultdict(list)
+    for _, grads, state, group in stacks:
+        if state["step"] < group["precondition_frequency"] or state["step"] % group["precondition_frequency"] == 0:
+            due[grads.device] += [(state, side) for side in _SIDES if f"{side}/covariance" in state]
+    for device, sides in due.items():
+        # One wait brings them all to the host. A GPU's own eigensolver would wait for each.
+        covariances = download(*(state[f"{side}/covariance"] for state, side in sides)) if sides else []
+        for (state, side), covariance in zip(sides, covariances, strict=True):
+            # Contiguous, as a checkpoint would return it: the layout shows in a product's last bit.
+            basis = torch.linalg.eigh(covariance.double())[1].to(covariance).contiguous()
+            state[f"{side}/basis"] = upload(basis, device)
+
+
+def _move(stack: _Stack, rate: float | Tensor, mean_share: float | Tensor, square_share: float | Tensor) -> None:
+    bases = [stack.state.get(f"{side}/basis") for side in _SIDES]
+    mean = _rotated(_average(stack, "mean", stack.grads, mean_share), bases)
+    square = _average(stack, "square", _rotated(stack.grads, bases).square(), square_share)
+    # The squares lag behind a new basis, so no direction may move by more than the rate.
+    direction = mean / torch.maximum(square.sqrt() + stack.group["eps"], mean.abs())
+    moves = _rotated(direction, [basis if basis is None else basis.mT for basis in bases]) * -rate
+    moving = [(x, move) for x, move in zip(stack.parameters, moves.unbind(), strict=True) if x.grad is not None]
+    add_each_([x for x, _ in moving], [move.view(x.shape) for x, move in moving])
 
 
 def _rotated(matrices: Tensor, bases: list[Tensor | None]) -> Tensor:
     left, right = bases
     matrices = matrices if left is None else left.mT @ matrices
     return matrices if right is None else matrices @ right
-
-
-def _eigenvectors(covariance: Tensor) -> Tensor:
-    """Contiguous, as a checkpoint would return them: the layout shows in a product's last bit."""
-    return torch.linalg.eigh(covariance.double())[1].to(covariance).contiguous()

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from pyfuse.training.augment import AUGMENTATIONS, augmented
-from pyfuse.training.batch import Batch
+from pyfuse.training.augment import AUGMENTATIONS, Batch, augmented
 
 
 def before_and_after(name, chance=1, channels=1):
@@ -31,8 +30,8 @@ def test_what_one_camera_cannot_see_stays_out_of_it(name, spared):
 def test_twins_are_equal_and_negatives_opposed_but_fainter():
     twins, negatives = before_and_after("twin")[1], before_and_after("negative")[1]
     assert torch.equal(twins.ir, twins.vi)
-    slopes = negatives.vi.diff().mul(negatives.ir.diff()).sum((2, 3)) / negatives.ir.diff().square().sum((2, 3))
-    assert -1 < slopes.min() <= slopes.max() < -0.89
+    gains = negatives.vi.diff().mul(negatives.ir.diff()).sum((2, 3)) / negatives.ir.diff().square().sum((2, 3))
+    assert -1 < gains.min() <= gains.max() < -0.89
 
 
 def test_a_users_augmentation_may_work_in_place(monkeypatch):

@@ -41,14 +41,14 @@ def test_every_layer_gets_the_references_gradients_throughout_a_run(monkeypatch,
     """Both backends start each comparison from the same weights, so no difference can grow."""
     errors, steps, update = [], count(), Updater.update
 
-    def compared(self, draws, rate):
+    def compared(self, draws, *step):
         if next(steps) % 2:
             (terms, got), (wanted_terms, want) = (
                 terms_and_gradients(self.objective, draws[0].batch, backend) for backend in ("native", "reference")
             )
             assert terms == pytest.approx(wanted_terms, rel=1e-3)
             errors.append({key: ((got[key] - x).norm() / x.norm()).item() for key, x in want.items()})
-        return update(self, draws, rate)
+        return update(self, draws, *step)
 
     monkeypatch.setattr(Updater, "update", compared)
     with pyfuse.use_backend("native"):

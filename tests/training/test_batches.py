@@ -6,17 +6,17 @@ import torch
 from PIL import Image
 
 from pyfuse.errors import InputError
-from pyfuse.io import find_pairs, luma, read_pair
+from pyfuse.io import find_pairs, luma, read_infrared, read_visible
 from pyfuse.losses import saliency
 from pyfuse.training.config import load_config
-from pyfuse.training.sampler import Place, Sampler
-from pyfuse.training.store import PairStore
+from pyfuse.training.data import split_data
+from pyfuse.training.sampler import PairStore, Place, Sampler
 
 
 def sampler_of(root, channels=1, **settings):
-    config = load_config(**{"preset": "plain", "crop": 16, "batch": 5} | settings)
-    store = PairStore(find_pairs(root).pairs, channels, config)
-    return Sampler(store, len(store.pairs), config), store
+    config = load_config(None, {"preset": "plain", "crop": 16, "batch": 5, "validation_pairs": 0} | settings)
+    store = PairStore(split_data(root, None, None, config), channels, config, lambda: None)
+    return Sampler(store, config), store
 
 
 def drawn(sampler, numbers):
@@ -26,7 +26,7 @@ def drawn(sampler, numbers):
 
 
 def whole_maps(pair):
-    ir, vi = read_pair(pair.ir, pair.vi)
+    ir, vi = read_infrared(pair.ir), read_visible(pair.vi)
     images = torch.from_numpy(np.stack([ir, luma(vi)]))[None]
     return torch.cat([images, saliency(images)], 1)[0]
 
@@ -43,8 +43,8 @@ def locate(crop, wholes):
 
 
 def test_a_round_crops_every_pair_once_with_the_saliency_of_the_whole(pairs):
-    sampler, store = sampler_of(pairs, stride=4)
-    wholes = [whole_maps(pair) for pair in store.pairs]
+    sampler, _ = sampler_of(pairs, stride=4)
+    wholes = [whole_maps(pair) for pair in find_pairs(pairs).pairs]
     found = []
     for crop in drawn(sampler, range(2))[:, :, 0].unbind(1):
         index, flipped, top, left = locate(crop, wholes)
@@ -79,7 +79,7 @@ def test_a_streamed_file_that_changes_stops_the_run(pairs, tmp_path, write_pair)
     root = shutil.copytree(pairs, tmp_path / "data")
     sampler, _ = sampler_of(root, cache_mb=0)
     write_pair(root / "ir/0300.png", root / "vi/0300.png", seed=99)
-    with pytest.raises(InputError, match=r"0300\.png: changed during training"):
+    with pytest.raises(InputError, match=r"0300\.png: .* changed during training"):
         drawn(sampler, range(2))
 
 

@@ -1,18 +1,27 @@
+import inspect
+
 import pytest
 import torch
 
+import pyfuse
 from pyfuse.errors import InputError
-from pyfuse.training.config import Config, load_config
-from pyfuse.training.schedule import learning_rate
+from pyfuse.training import config
+from pyfuse.training.config import SETTINGS
+from pyfuse.training.updater import one_cycle
+
+
+def load_config(path=None, **settings):
+    return config.load_config(path, settings)
+
 
 TOML = 'preset = "bcmfifuse-paper"  # für später\nsteps = 7\nbatch = 4\n\n[weights]\nssim = 3\ntriplet = 0\n'
 
 
 def test_overrides_beat_the_file_which_beats_the_preset(tmp_path):
     (tmp_path / "run.toml").write_text(TOML, encoding="utf-8")
-    config = load_config(tmp_path / "run.toml", batch=2, weights={"detail": 9})
-    assert (config.batch, config.steps, config.epochs, config.resize) == (2, 7, 0, 352)
-    assert config.weights == {"intensity": 50, "detail": 9, "ssim": 3, "reconstruction": 5}
+    chosen = load_config(tmp_path / "run.toml", batch=2, weights={"detail": 9})
+    assert (chosen.batch, chosen.steps, chosen.epochs, chosen.resize) == (2, 7, 0, 352)
+    assert chosen.weights == {"intensity": 50, "detail": 9, "ssim": 3, "reconstruction": 5}
     assert load_config(tmp_path / "run.toml", epochs=2).steps == 0
 
 
@@ -46,7 +55,7 @@ def test_a_bad_file_is_named(tmp_path, content, cause):
         ({"steps": 1, "epochs": 1}, "steps and epochs"),
         ({"learning_rate": float("nan")}, "learning_rate must be a finite number"),
         ({"learning_rate": "1e-3"}, "learning_rate must be a finite number"),
-        ({"precision": "half"}, "precision must be float32 or"),
+        ({"precision": "half"}, "precision must be 'float32', 'bfloat16' or"),
         ({"weights": 3}, "weights must be a table"),
         ({"weights": {"ssim": -1}}, r"weights\.ssim must be"),
         ({"weights": {"adversarial": 1}}, "unknown bcmfifuse loss term 'adversarial'"),
@@ -54,6 +63,7 @@ def test_a_bad_file_is_named(tmp_path, content, cause):
         ({"options": {"channels": 3}}, "unknown bcmfifuse option 'channels'"),
         ({"options": {"ffb": "false"}}, r"options\.ffb must be true or false"),
         ({"augment": {"flip": 2}}, r"augment\.flip is a probability"),
+        ({"window": [1]}, "window"),
         ({"zoom": 2}, "zoom is a probability"),
         ({"augment": {"spin": 1}}, "unknown augmentation 'spin'"),
         ({"resize": 32}, "crop = 64 does not fit"),
@@ -79,15 +89,19 @@ def test_one_cycle_is_torchs():
     optimiser = torch.optim.Adam([torch.zeros(1, requires_grad=True)])
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 2e-3, total_steps=47)
     for step in range(1, 48):
-        assert learning_rate(Config(), step, 47) == pytest.approx(schedule.get_last_lr()[0])
+        assert 2e-3 * one_cycle(step, 47) == pytest.approx(schedule.get_last_lr()[0])
         optimiser.step()
         schedule.step()
 
 
 @pytest.mark.parametrize("steps", [1, 2, 3, 4, 10])
 def test_the_shortest_cycles_still_learn(steps):
-    assert 1e-3 < max(learning_rate(Config(), step + 1, steps) for step in range(steps)) <= 2e-3
+    assert 0.5 < max(one_cycle(step + 1, steps) for step in range(steps)) <= 1
 
 
 def test_the_default_recipe_serves_the_gan_too():
     assert load_config(architecture="two-branch-gan").weights.keys() == load_config().weights.keys() - {"peaks"}
+
+
+def test_every_setting_is_a_keyword_of_train():
+    assert set(SETTINGS) <= inspect.signature(pyfuse.train).parameters.keys()

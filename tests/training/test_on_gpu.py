@@ -1,14 +1,15 @@
 """Training on a GPU: the CPU's steps, with at most two waits in each."""
 
 import contextlib
+from functools import partial
 
 import pytest
 import torch
 
-from pyfuse.training import NonFiniteError, terms
+from pyfuse.training import NonFiniteError, Soap, terms
 from pyfuse.training.augment import AUGMENTATIONS
-from pyfuse.training.devices import repeatable
 from pyfuse.training.learner import Learner
+from pyfuse.training.trainer import repeatable
 from tests.ops.targets import tf32
 from tests.training.test_resume import Interrupted, interrupt_at
 
@@ -36,9 +37,9 @@ def steps_waits(pretend, monkeypatch):
 def test_a_step_waits_once_and_once_more_for_new_bases(
     steps_waits, tmp_path, large_pairs, train_briefly, monkeypatch, precision
 ):
-    monkeypatch.setattr("pyfuse.training.soap._STEPS_PER_BASIS", 3)
     monkeypatch.setattr(torch.GradScaler.__init__, "__defaults__", ("cuda", 16.0, 2.0, 0.5, 2000, True))  # no overflow
     settings = DEFAULT | {"device": "auto", "steps": 7, "save_every": 3, "precision": precision}
+    settings["optimiser"] = partial(Soap, precondition_frequency=3)
     with pytest.raises(Interrupted):
         train_briefly(tmp_path, large_pairs, report=interrupt_at(3), **settings)
     train_briefly(tmp_path, large_pairs, **settings)

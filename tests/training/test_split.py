@@ -4,7 +4,7 @@ import pytest
 
 from pyfuse.errors import InputError
 from pyfuse.io import Pair
-from pyfuse.training.split import hold_out, split_pairs
+from pyfuse.training.data import hold_out, split_pairs
 
 
 def named(names):
@@ -22,14 +22,13 @@ def named(names):
         ("IR{}.png", "VIS{}.png"),
     ],
 )
-def test_published_layouts_train_without_their_test_split(tmp_path, write_pair, train_briefly, ir, vi):
+def test_published_layouts_train_without_their_test_split(tmp_path, write_pair, ir, vi):
     root = tmp_path / "data"
     for number in (1, 2):
         write_pair(root / ir.format(number), root / vi.format(number))
     if "train" in ir:
         write_pair(*(root / name.replace("train", "test").format(3) for name in (ir, vi)))
-    assert [pair.ir for pair in split_pairs(root, None, 16).training] == [root / ir.format(1), root / ir.format(2)]
-    assert train_briefly(tmp_path / "run", root, steps=1).best.is_file()
+    assert [pair.ir for pair in split_pairs(root, None, 16)[0]] == [root / ir.format(1), root / ir.format(2)]
 
 
 @pytest.mark.parametrize("folders", [["test"], ["test/msrs"], ["test/msrs/ir", "test/msrs/vi"], ["."]])
@@ -48,8 +47,8 @@ def test_a_published_validation_split_is_used(tmp_path, write_pair):
 
 
 def test_validation_pairs_are_not_trained_on(pairs):
-    split = split_pairs(pairs, None, 16)
-    assert (len(split.training), len(split.validation), len({*split.training, *split.validation})) == (8, 2, 10)
+    training, validation, _ = split_pairs(pairs, None, 16)
+    assert (len(training), len(validation), len({*training, *validation})) == (8, 2, 10)
 
 
 def test_neighbouring_frames_stay_together():

@@ -6,21 +6,22 @@ from PIL import Image
 
 import pyfuse
 from pyfuse.errors import InputError
-from pyfuse.models.checkpoint import read_checkpoint
+from pyfuse.models import spec_of
+from pyfuse.models.checkpoint import origin_of, read_checkpoint
 from pyfuse.training import PRESETS, NonFiniteError, terms
 from pyfuse.training.config import load_config
 
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_runs_a_step(preset, tmp_path, large_pairs, train_briefly, table):
-    config = load_config(preset=preset)
+    config = load_config(None, {"preset": preset})
     sizes = {"crop": config.crop, "resize": config.resize and 32}
     run = train_briefly(tmp_path, large_pairs, preset=preset, steps=1, options={"width": 4}, **sizes)
     (row,) = table(tmp_path / "train.csv")
     assert row["loss"] == pytest.approx(sum(weight * row[name] for name, weight in config.weights.items()), rel=1e-5)
     model = pyfuse.load_model(run.best)
-    assert model.options.items() >= (config.options | {"width": 4}).items()
-    assert model(torch.rand(1, 1, 9, 9), torch.rand(1, model.channels, 9, 9)).isfinite().all()
+    assert origin_of(model).options.items() >= (config.options | {"width": 4}).items()
+    assert model(torch.rand(1, 1, 9, 9), torch.rand(1, spec_of(model).channels, 9, 9)).isfinite().all()
 
 
 def test_the_default_recipe_keeps_warm_targets_bright(tmp_path, large_pairs, scene):
@@ -33,7 +34,7 @@ def test_the_default_recipe_keeps_warm_targets_bright(tmp_path, large_pairs, sce
 
 def test_a_run_reports_validates_and_keeps_its_best(tmp_path, train_briefly, table):
     lines = []
-    settings = {"steps": 8, "validate_every": 1, "schedule": "constant", "learning_rate": 0.2}  # too fast to settle
+    settings = {"steps": 8, "validate_every": 1, "schedule": "constant", "learning_rate": 0.2}  # too fast to converge
     run = train_briefly(tmp_path, report=lines.append, **settings)
     best = min(table(tmp_path / "validation.csv"), key=lambda row: row["loss"])
     header, tensors = read_checkpoint(run.best)
