@@ -3,7 +3,6 @@
 from pyfuse.io.pair_names import Pair, Pairing
 from pyfuse.io.pairing import find_pairs
 from pyfuse.io.picture import LoadedPair, Picture, luma
-from pyfuse.io.picture import is_unit_range as is_unit_range  # OLD
 from pyfuse.io.read import (
     ImageSource,
     load_infrared,
@@ -14,7 +13,6 @@ from pyfuse.io.read import (
     read_visible,
     register_reader,
 )
-from pyfuse.io.read import read_pair as read_pair  # OLD
 from pyfuse.io.write import OutputGuard, atomic_path, write_image
 
 find_pairs_and_bundles = find_pairs  # its name in release 0.1.0

@@ -49,7 +49,6 @@ class Picture:
     name: str = ""
     white: int | None = None
     stored_in_colour: bool = False
-    no_data = None  # OLD
 
     def choose_window(self, window: Window | None = None) -> Window:
         """The infrared values to show as black and white.

@@ -15,7 +15,7 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from pyfuse.errors import InputError, PyfuseError, about
-from pyfuse.io.atomic import atomic_path
+from pyfuse.io.write import atomic_path
 from pyfuse.torch_private import uncompiled_name, unwrap
 
 FORMAT = 1

@@ -136,9 +136,9 @@ def test_ssim_agrees_with_scikit_image(data_range):
 
 
 def test_ssim_agrees_with_scikit_image_on_a_real_pair(data):
-    from pyfuse.io import luma, read_pair
+    from pyfuse.io import luma, read_infrared, read_visible
 
-    ir, vi = read_pair(data / "test/m3fd/ir/00349.png", data / "test/m3fd/vi/00349.png")
+    ir, vi = read_infrared(data / "test/m3fd/ir/00349.png"), read_visible(data / "test/m3fd/vi/00349.png")
     got = losses.ssim(torch.from_numpy(ir)[None, None], torch.from_numpy(luma(vi))[None, None])
     assert got.item() == pytest.approx(skimage_ssim(ir.astype(float), luma(vi).astype(float)), abs=1e-4)
 
