@@ -1,3 +1,0 @@
-from pyfuse.devices import choose_device
-
-__all__ = ["choose_device"]
