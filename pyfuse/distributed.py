@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 from pyfuse.errors import InputError, PyfuseError
 
@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 
 __all__ = ["Cluster", "join_cluster"]
 
-T = TypeVar("T")
 _EXIT_TIMEOUT = timedelta(days=20)  # if a rank dies, torchrun ends the wait
 
 
@@ -55,7 +54,7 @@ class Cluster:
         """
         return self.rank == 0
 
-    def share(self, items: Sequence[T]) -> list[T]:
+    def share[T](self, items: Sequence[T]) -> list[T]:
         """Every `size`-th item, so that large and small files spread evenly. All ranks must pass the same order.
 
         >>> Cluster(rank=0, size=2).share(range(5))
@@ -63,7 +62,7 @@ class Cluster:
         """
         return list(items[self.rank :: self.size])
 
-    def gather(self, work: Callable[[], T]) -> list[T]:
+    def gather[T](self, work: Callable[[], T]) -> list[T]:
         """Runs `work` on every rank, and gives each all the results, in rank order. They must be picklable.
 
         >>> Cluster().gather(lambda: "done")
@@ -85,7 +84,7 @@ class Cluster:
                 raise outcome
         return outcomes
 
-    def from_leader(self, work: Callable[[], T]) -> T:
+    def from_leader[T](self, work: Callable[[], T]) -> T:
         """Runs `work` on rank 0 alone, and gives every rank its result.
 
         >>> Cluster().from_leader(lambda: 6 * 7)
@@ -93,7 +92,7 @@ class Cluster:
         """
         return self.gather(lambda: [work()] if self.leads else [])[0][0]
 
-    def on_every_rank(self, work: Callable[[], T]) -> T:
+    def on_every_rank[T](self, work: Callable[[], T]) -> T:
         """Runs `work` on every rank. Each keeps its own result, and only errors are shared.
 
         >>> Cluster().on_every_rank(lambda: 6 * 7)

@@ -19,7 +19,7 @@ ROOT = Path(__file__).resolve().parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 OLDEST_PYTHON = PROJECT["requires-python"].removeprefix(">=")
 (OLDEST_TORCH,) = (line.removeprefix("torch>=") for line in PROJECT["dependencies"] if line.startswith("torch>="))
-CI_TORCH = "2.13.0"
+CI_TORCH = "2.16.0"
 KERNEL_TESTS = "match_the_reference or strides or stride_zero or nan_in or thread_count or luma"
 
 

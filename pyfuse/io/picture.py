@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeVar, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -12,7 +12,6 @@ from pyfuse.io.metadata import Metadata
 from pyfuse.io.thermal import Window, apply_window, as_window, check_window, find_window
 
 Unit = Literal["levels", "counts", "degrees"]
-Pixels = TypeVar("Pixels", bound=Any)  # a NumPy array or a torch tensor
 
 MAX_MEGAPIXELS = 200.0
 
@@ -119,7 +118,7 @@ def check_shape(name: str, shape: tuple[int, ...]) -> None:
         raise InputError(f"expected a shape of (H, W) or (H, W, 1 to 4), not {shape}", subject=name)
 
 
-def luma(rgb: Pixels) -> Pixels:
+def luma[Pixels: Any](rgb: Pixels) -> Pixels:
     """Brightness, as in JPEG's full-range ITU-R BT.601: 0.299 R + 0.587 G + 0.114 B.
 
     Takes a float array or tensor of shape (..., 3), and gives one of shape (...).

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TypeVar
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -32,7 +32,6 @@ from pyfuse.io.thermal import Window
 
 ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray | Picture
 """What a picture may be given as: a path, a PIL image, a channels-last array, or a `Picture`."""
-Decoder = TypeVar("Decoder", bound=Callable[[Path], Any])
 
 # JPEG's chroma noise stays under this spread between channels; a logo stays under this share of pixels.
 _COLOUR_SPREAD = 1 / 8
@@ -57,7 +56,7 @@ READERS = [
 ]
 
 
-def register_reader(
+def register_reader[Decoder: Callable[[Path], Any]](
     *suffixes: str,
     detect: bytes | Callable[[Path], bool] | None = None,
     pair: bool = False,

@@ -1,6 +1,6 @@
 """Convolutional blocks, and the weights of layers that fused ops apply."""
 
-from typing import Any, TypeGuard, TypeVar
+from typing import Any, TypeGuard
 
 from torch import Tensor, nn
 
@@ -9,10 +9,8 @@ from pyfuse.ops.conv import DILATIONS, Conv, conv3x3, hpdcb, pooled_hpdcb
 from pyfuse.ops.gating import Poolings
 from pyfuse.torch_private import has_global_hooks, has_hooks, own_parameters
 
-Block = TypeVar("Block", bound=nn.Module)
 
-
-def can_bypass(module: nn.Module, kind: type[Block]) -> TypeGuard[Block]:
+def can_bypass[Block: nn.Module](module: nn.Module, kind: type[Block]) -> TypeGuard[Block]:
     """Whether a fused op may stand in for calling the module: it is no subclass of `kind`, and no hook would run."""
     return type(module) is kind and not has_hooks(module) and not has_global_hooks()
 

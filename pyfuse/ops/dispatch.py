@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from operator import is_
-from typing import Any, Generic, get_args
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from pyfuse.errors import BackendError, InputError
 from pyfuse.ops import backend, cuda, first_use
-from pyfuse.ops.op import FLOAT_DTYPES, In, MaybeTensors, OpDefinition, Output
+from pyfuse.ops.op import FLOAT_DTYPES, MaybeTensors, OpDefinition, Output
 from pyfuse.torch_private import constant_when_compiled, has_tangents, in_func_transform, is_batched
 
 OPS: dict[str, "Op[Any]"] = {}
@@ -22,7 +22,7 @@ _ABSENT = torch.empty(0, dtype=torch.uint8, device="cpu")  # a kernel sees a nul
 _MAX_CUDA_PIXELS = 2**30
 
 
-class Op(OpDefinition[In]):
+class Op[In: tuple[Any, ...]](OpDefinition[In]):
     """An op that is called with its `In` tuple, and gives the list of its results on the current backend.
 
     A subclass declares one, and its single instance registers the kernels as `torch.ops.pyfuse.NAME`.
@@ -105,7 +105,7 @@ def _decline(reason: str) -> list[Tensor] | None:
     return None
 
 
-class Kernels(Generic[In]):
+class Kernels[In: tuple[Any, ...]]:
     """One op's entries in `torch.ops.pyfuse`. Every launch passes through here, and is checked.
 
     `NAME_forward` and `NAME_backward` launch the kernels. As in aten, an `output_mask` says which extras or
@@ -390,7 +390,7 @@ class _Function(torch.autograd.Function):
         return None, *found, *[None] * len(ctx.options)
 
 
-def _reference_grads(op: OpDefinition[In], args: In, grads: MaybeTensors, needs_grad: Sequence[bool]) -> MaybeTensors:
+def _reference_grads(op: OpDefinition[Any], args: Any, grads: MaybeTensors, needs_grad: Sequence[bool]) -> MaybeTensors:
     """Autograd can neither see into a kernel nor batch it, so second derivatives and Jacobians use the reference."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():

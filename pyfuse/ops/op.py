@@ -1,12 +1,11 @@
 """What an op declares: its arguments, checks, reference, outputs and example."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-In = TypeVar("In", bound=tuple[Any, ...])
 MaybeTensors = Sequence[Tensor | None]
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -71,7 +70,7 @@ class Draw:
         return torch.cat([ir, vi, ((ir + 2 * vi + noise) / 4).floor()], 1)
 
 
-class OpDefinition(Generic[In]):
+class OpDefinition[In: tuple[Any, ...]]:
     """A function of named, typed arguments, with a plain-PyTorch reference, a CPU kernel and a CUDA kernel.
 
     `In` is a NamedTuple of tensors and then options, named as in csrc/arguments.h. The first is never None.

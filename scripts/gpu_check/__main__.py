@@ -16,6 +16,7 @@ from scripts.gpu_check.runner import Runner
 
 # What a machine with torch, pytest and the usual build tools still lacks.
 MISSING_PACKAGES = ("pytorch-msssim", "imagecodecs", "av")
+MISSING_WITH_DEPENDENCIES = ("pydantic",)
 PLATFORMS = ("manylinux_2_28_x86_64", "manylinux_2_27_x86_64", "manylinux2014_x86_64")
 # A rehearsal has the interpreter's speed and few cores.
 REHEARSAL_PATIENCE = 6
@@ -35,8 +36,11 @@ def parse() -> argparse.Namespace:
 def prepare(python: str) -> int:
     shutil.rmtree(parts.WHEELS, ignore_errors=True)  # two versions of a package would stop the install
     target = [f"--python-version={python}", *(f"--platform={name}" for name in PLATFORMS)]
-    download = [*parts.PIP, "download", "--no-deps", "--only-binary=:all:", "--dest", parts.WHEELS]
-    return subprocess.run([*download, *target, *MISSING_PACKAGES]).returncode
+    download = [*parts.PIP, "download", "--only-binary=:all:", "--dest", parts.WHEELS, *target]
+    return (
+        subprocess.run([*download, "--no-deps", *MISSING_PACKAGES]).returncode
+        or subprocess.run([*download, *MISSING_WITH_DEPENDENCIES]).returncode
+    )
 
 
 def _answer(*command: str) -> str:

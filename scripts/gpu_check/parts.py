@@ -23,7 +23,9 @@ class Part:
 
 
 def _installing(site: Path) -> Command:
-    return (*PIP, "install", "--no-index", "--no-deps", "--no-compile", "--no-cache-dir", "--target", site)
+    """An offline machine cannot get a newer Python than the one that its torch came with."""
+    offline = "--no-index", "--no-deps", "--ignore-requires-python"
+    return (*PIP, "install", *offline, "--no-compile", "--no-cache-dir", "--target", site)
 
 
 def wheels(site: Path) -> Part:

@@ -49,19 +49,19 @@ def stamped(picture):
 
 @pytest.mark.parametrize("shared", [np.asarray, framed, stamped, np.zeros_like])
 def test_unrelated_pictures_are_refused_whatever_their_cameras_add(shared):
-    with pytest.raises(InputError, match="no trustworthy.*matching points"):
+    with pytest.raises(InputError, match=r"no trustworthy.*matching points"):
         estimate_alignment([(shared(scene(2)[0]), shared(scene(3)[1]))])
 
 
 def test_repeating_an_unrelated_pair_is_no_evidence():
-    with pytest.raises(InputError, match="no trustworthy.*matching points"):
+    with pytest.raises(InputError, match=r"no trustworthy.*matching points"):
         estimate_alignment(repeat((scene(2)[0], scene(3)[1]), 4), "similarity")
 
 
 def test_pairs_too_noisy_alone_are_aligned_together():
     random = np.random.default_rng(0)
     pairs = [(ir + random.normal(0, 0.75, ir.shape), vi) for ir, vi in map(scene, range(8))]
-    with pytest.raises(InputError, match="no trustworthy.*matching points"):
+    with pytest.raises(InputError, match=r"no trustworthy.*matching points"):
         estimate_alignment(pairs[:1], "similarity")
     assert corner_distance(estimate_alignment(pairs, "similarity").matrix, TRUTH, IR_SIZE) < 3
 
