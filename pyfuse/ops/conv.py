@@ -1,7 +1,7 @@
 """Convolutions with replicate padding: a 3x3 layer, the same with a batch norm in eval mode, and HPDCB."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,7 @@ from pyfuse.ops.checks import check_conv, check_map, check_option, check_shape, 
 from pyfuse.ops.dispatch import Op
 from pyfuse.ops.filters import conv_flops, same_conv
 from pyfuse.ops.gating import Pooled, Poolings
-from pyfuse.ops.op import Draw, In, Output, feature_map
+from pyfuse.ops.op import Draw, Output, feature_map
 
 Conv = tuple[Tensor, Tensor]
 """A weight and its bias."""
@@ -55,7 +55,7 @@ class NormedConv3x3In(NamedTuple):
     eps: float
 
 
-class _Convolution(Op[In]):
+class _Convolution[In: tuple[Any, ...]](Op[In]):
     """Its first two arguments are a map and a weight of (outputs, inputs, rows, columns)."""
 
     uses_tensor_cores = True

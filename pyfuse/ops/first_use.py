@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pyfuse.errors import BackendError
 from pyfuse.ops import cuda
-from pyfuse.ops.op import Draw, In, OpDefinition
+from pyfuse.ops.op import Draw, OpDefinition
 
 RunKernels = Callable[[Any], list[Tensor]]
 """Gives an op's results and then its gradients for `upstream`, from its kernels and without autograd."""
@@ -51,7 +51,7 @@ def announce(reason: str) -> None:
         warnings.warn(f"pyfuse runs plain PyTorch, because {reason}", stacklevel=2)
 
 
-def placed(op: OpDefinition[In], args: In, device: torch.device | str, dtype: torch.dtype) -> In:
+def placed(op: OpDefinition[Any], args: Any, device: torch.device | str, dtype: torch.dtype) -> Any:
     """An example on a device. Weights stay float32, as under autocast, and all that can have a gradient need one."""
 
     def place(name: str, x: Tensor) -> Tensor:
@@ -90,7 +90,7 @@ def _compare(
     return ""
 
 
-def _from_reference(op: OpDefinition[In], args: In) -> list[Tensor]:
+def _from_reference(op: OpDefinition[Any], args: Any) -> list[Tensor]:
     """The results and gradients in float64 on the CPU, where autograd runs in the calling thread."""
 
     def exact(x: Tensor) -> Tensor:

@@ -1,14 +1,14 @@
 """The passes of BCMFIFuse's attention over a whole feature map: pooling it, and scaling it by gates."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from pyfuse.ops.checks import check_alike, check_map, check_shape
 from pyfuse.ops.dispatch import Op
-from pyfuse.ops.op import Draw, In, Output
+from pyfuse.ops.op import Draw, Output
 
 
 class Poolings(NamedTuple):
@@ -52,7 +52,7 @@ class Pool(Op[PoolIn]):
         return PoolIn(draw.features() - 1)
 
 
-class Pooled(Op[In]):
+class Pooled[In: tuple[Any, ...]](Op[In]):
     """Another op's map and then its poolings, for inference."""
 
     results = ("y", *Poolings._fields)

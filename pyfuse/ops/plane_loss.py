@@ -1,6 +1,6 @@
 """What the ops of the image losses share, and those over 3x3 derivative filters. The gradient of |v| at 0 is 0."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,10 +8,10 @@ from torch import Tensor
 from pyfuse.ops.checks import check_alike, check_option
 from pyfuse.ops.dispatch import Op
 from pyfuse.ops.filters import edge_strength, laplacian, sobel
-from pyfuse.ops.op import Draw, In, Output
+from pyfuse.ops.op import Draw, Output
 
 
-class PlaneLoss(Op[In]):
+class PlaneLoss[In: tuple[Any, ...]](Op[In]):
     """Takes images of one shape, and gives one mean for each plane, (N, C).
 
     Its kernel writes the gradient of that mean for each differentiable image in the same pass as the value,

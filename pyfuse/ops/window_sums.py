@@ -1,7 +1,7 @@
 """What the metrics' ops share, and the sums over valid windows behind VIF, SSIM and MEF-SSIM."""
 
 from math import inf, pi
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from pyfuse.errors import InputError
 from pyfuse.ops.checks import check_positive, check_size
 from pyfuse.ops.dispatch import Op
 from pyfuse.ops.filters import gaussian_taps, quotient, separable
-from pyfuse.ops.op import Draw, In, Output
+from pyfuse.ops.op import Draw, Output
 
 SAMPLE_DTYPES = (torch.uint8, torch.float32, torch.float64)
 EPSILON = 2.0**-52
@@ -20,7 +20,7 @@ class Triples(NamedTuple):
     images: Tensor
 
 
-class TripleSums(Op[In]):
+class TripleSums[In: tuple[Any, ...]](Op[In]):
     """Takes infrared, visible and fused images on 0-255 as (N, 3, H, W), and gives float64 sums, (N, `sums`).
 
     Kernels read bytes or floats and compute in float64. Gradients come from the reference.
@@ -89,7 +89,7 @@ class SsimSumsIn(NamedTuple):
     data_range: float
 
 
-def _mean(op: TripleSums[In], args: In) -> Tensor:
+def _mean[In: tuple[Any, ...]](op: TripleSums[In], args: In) -> Tensor:
     (sums,), images, halo = op(args), args[0], op.window(args) - 1
     return sums.div((images.shape[2] - halo) * (images.shape[3] - halo))
 
