@@ -1,6 +1,7 @@
 """Fusion models: the papers' networks, the contract that a user's own meets, and their files."""
 
-from pyfuse.models.base import FusionModel as FusionModel  # SHIM
+from torch.nn import Module as FusionModel  # noqa: F401 (the documented name; a model needs no base class)
+
 from pyfuse.models.bcmfifuse import BCMFIFuse
 from pyfuse.models.checkpoint import load_weights, save_model
 from pyfuse.models.export import export_model

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from pyfuse.models.base import FusionModel
 from pyfuse.models.checkpoint import record_random_weights
 from pyfuse.models.registry import MAX_WIDTH, ModelSpec, check_count, check_sources, register_model
 from pyfuse.nn import CMFC, FFB, HPDCB, Conv3x3
@@ -31,7 +30,7 @@ class Trace(NamedTuple):
 
 
 @register_model(name="bcmfifuse")
-class BCMFIFuse(FusionModel):
+class BCMFIFuse(nn.Module):
     """The network of Gao and Liu, "BCMFIFuse: A Bilateral Cross-Modal Feature Interaction-Based Network for Infrared
     and Visible Image Fusion", Remote Sensing 16(17), 3136, 2024.
 
@@ -56,7 +55,6 @@ class BCMFIFuse(FusionModel):
     (1, 1, 12, 16)
     """
 
-    channels = 1
     float16_safe = False
     """Set only for shipped weights that were measured in float16."""
 

@@ -198,15 +198,3 @@ def quoting_errors(cause: str, subject: PathLike | None = None) -> Iterator[None
         raise
     except Exception as error:
         raise InputError(f"{cause} ({' '.join(str(error).split())[:300]})", subject=subject) from error
-
-
-def __getattr__(name: str) -> Any:  # SHIM
-    if name not in ("ARCHITECTURES", "shipped_path"):
-        raise AttributeError(name)
-    from pyfuse.models import registry
-
-    return (
-        getattr(registry, name)
-        if name.islower()
-        else {n: registry.ARCHITECTURES[n] for n in ("bcmfifuse", "two-branch-gan")}
-    )

@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pyfuse.errors import InputError
-from pyfuse.models.base import FusionModel
 from pyfuse.models.checkpoint import record_random_weights
 from pyfuse.models.registry import MAX_WIDTH, ModelSpec, check_count, check_sources, register_model
 from pyfuse.nn import Conv3x3, ConvNorm
@@ -14,7 +13,7 @@ from pyfuse.ops.checks import check_map
 
 
 @register_model(name="two-branch-gan")
-class TwoBranchGenerator(FusionModel):
+class TwoBranchGenerator(nn.Module):
     """The generator of "Two-Branch Feature Interaction Fusion Method Based on Generative Adversarial Network",
     Electronics 12(16), 3442, 2023. With L a `ConvNorm` layer, `width` channels wide and new each time:
 
