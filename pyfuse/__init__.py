@@ -10,6 +10,7 @@ from pyfuse import process as process  # records this process's id now, before a
 
 __all__ = [
     "alignment",
+    "demo",
     "distributed",
     "errors",
     "evaluation",
@@ -35,6 +36,7 @@ _FUNCTIONS = {"fuse": "inference", "load_model": "models", "train": "training", 
 if TYPE_CHECKING:
     from pyfuse import (
         alignment,
+        demo,
         distributed,
         errors,
         evaluation,

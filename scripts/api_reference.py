@@ -1,9 +1,11 @@
 """Writes docs/api.md from the docstrings: `python -m scripts.api_reference`."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
+from textwrap import dedent
 
 import griffe
 
@@ -21,6 +23,7 @@ MODULES = [
     "pyfuse.metrics",
     "pyfuse.evaluation",
     "pyfuse.evaluation.detection",
+    "pyfuse.demo",
     "pyfuse.ops",
     "pyfuse.distributed",
     "pyfuse.errors",
@@ -58,41 +61,73 @@ def public_members(owner: griffe.Object) -> list[griffe.Object]:
     return [member for member in visible if member.is_function or "property" in member.labels or member.docstring]
 
 
-def signature(item: griffe.Object) -> str:
-    """A call with every argument, broken between arguments where it is long. A record shows its fields."""
+def arguments(item: griffe.Object) -> list[str]:
+    """Those of a function or of a class's constructor, as the source writes them. A NamedTuple's are its fields."""
+    if item.is_class and "NamedTuple" in map(str, item.bases):
+        fields = [field for field in item.attributes.values() if "property" not in field.labels]
+        return [declaration(field.name, field.annotation, field.value) for field in fields]
+    written: list[str] = []
+    for parameter in item.parameters:
+        if parameter.kind is griffe.ParameterKind.keyword_only and not any(part[0] == "*" for part in written):
+            written.append("*")
+        if parameter.kind is griffe.ParameterKind.var_positional:
+            written.append(declaration(f"*{parameter.name}", parameter.annotation))
+        elif parameter.name not in ("self", "cls"):
+            written.append(declaration(parameter.name, parameter.annotation, parameter.default))
+    return written
+
+
+def declaration(name: str, annotation: object, value: object = None) -> str:
+    return name + (f": {annotation}" if annotation else "") + ("" if value is None else f" = {value}")
+
+
+def signature(name: str, item: griffe.Object) -> str:
+    """A call with every argument, one to a line if it is long. A constant shows its type, or else its value."""
+    if item.is_type_alias:
+        return f"type {name} = {item.value}"
     if item.is_attribute:
-        return f"{item.name}: {item.annotation}" if item.annotation else f"{item.name} = {item.value}"[:WIDTH]
-    call = item.signature()
-    if not call:
-        fields = [field for field in item.attributes.values() if "instance-attribute" in field.labels]
-        call = f"{item.name}({', '.join(map(signature, fields))})"
-    if len(call) <= WIDTH:
-        return call
-    name, _, rest = call.partition("(")
-    arguments = re.split(r"(?<=,) (?=\*|\w+: )", rest)
-    return f"{name}(" + "".join(f"\n    {argument}" for argument in arguments)
+        return declaration(name, item.annotation, None if item.annotation else item.value)
+    written, result = arguments(item), f" -> {item.returns}" if item.is_function else ""
+    call = f"{name}({', '.join(written)}){result}"
+    if len(call) > WIDTH:
+        call = "\n".join([f"{name}(", *(f"    {argument}," for argument in written), f"){result}"])
+    return ("@contextmanager\n" if any(str(one.value) == "contextmanager" for one in item.decorators) else "") + call
 
 
 def prose(item: griffe.Object) -> str:
-    """The docstring as Markdown, which differs only in that examples are fenced."""
+    """The docstring as Markdown, in which examples are fenced and sections such as "Args:" are lists."""
     text = item.docstring.value if item.docstring else ""
+    text = re.sub(r"^(Args|Attributes|Returns|Yields|Raises):((?:\n    .+)+)", section, text, flags=re.M)
     return re.sub(r"^>>> .*(?:\n.+)*", lambda example: f"```pycon\n{example[0]}\n```", text, flags=re.M)
 
 
+def section(found: re.Match[str]) -> str:
+    items = re.sub(r"^(\w+(?:, \w+)*): ", r"- `\1`: ", dedent(found[2]), flags=re.M)
+    return f"**{found[1]}**\n{items}"
+
+
 def entry(name: str, item: griffe.Object) -> Iterator[str]:
-    yield from (f"### `{name}`", f"```python\n{signature(item)}\n```", prose(item))
+    yield from (f"### `{name}`", f"```python\n{signature(item.name, item)}\n```", prose(item))
     for member in public_members(item) if item.is_class else ():
         if member.docstring:
-            yield f"**`{item.name}.{' '.join(signature(member).split())}`**"
+            yield from (f"#### `{item.name}.{member.name}`", f"```python\n{signature(member.name, member)}\n```")
             yield prose(member)
 
 
 def page() -> str:
     names, contents, body = public_names(), ["| Module | Names |", "|---|---|"], []
+    anchors: Counter[str] = Counter()
+
+    def link(name: str) -> str:
+        """GitHub's anchors ignore case, so of `SSIM` and `ssim` the second gets a number."""
+        slug = name.replace(".", "").lower()
+        anchor = f"{slug}-{anchors[slug]}" if anchors[slug] else slug
+        anchors[slug] += 1
+        return f"[{name.rpartition('.')[2]}](#{anchor})"
+
     for parent in MODULES:
         own = {name: item for name, item in names.items() if name.rpartition(".")[0] == parent}
-        links = (f"[{name.rpartition('.')[2]}](#{name.replace('.', '').lower()})" for name in own)
-        contents.append(f"| `{parent}` | {', '.join(links)} |")
+        contents.append(f"| `{parent}` | {', '.join(map(link, own))} |")
         body += [f"## `{parent}`", prose(module(parent))]
         body += [part for name, item in own.items() for part in entry(name, item)]
     return "\n\n".join(filter(None, [INTRODUCTION, "\n".join(contents), *body])) + "\n"

@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from pyfuse import use_backend
+from pyfuse.io.read import READERS
+from pyfuse.models.registry import ARCHITECTURES
 
 pytest_plugins = ["tests.ops.fixtures", "tests.devices"]
 
@@ -23,6 +25,20 @@ def data():
     if not folder.is_dir():
         pytest.skip(f"no real pairs at {folder}; set PYFUSE_TEST_DATA")
     return folder
+
+
+@pytest.fixture
+def unregister():
+    """Removes the readers and models that a test registers: when it is called, and after the test."""
+    readers, architectures = list(READERS), dict(ARCHITECTURES)
+
+    def restore():
+        READERS[:] = readers
+        ARCHITECTURES.clear()
+        ARCHITECTURES.update(architectures)
+
+    yield restore
+    restore()
 
 
 @pytest.fixture(params=["native", "reference"])

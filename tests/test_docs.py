@@ -1,8 +1,12 @@
-"""The manual's Python examples, run among small files of the names that they use."""
+"""The manual's examples, run among small files of the names that they use."""
 
+import importlib
 import re
+import shlex
 import shutil
-from functools import partial
+import sys
+from collections import Counter
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +15,7 @@ import torch
 from PIL import Image
 
 import pyfuse
+from pyfuse.cli import main
 from pyfuse.demo import night_scene
 from pyfuse.inference import export_model
 from pyfuse.models import BCMFIFuse
@@ -25,10 +30,12 @@ EXAMPLES = {
 
 
 @pytest.fixture
-def names(tmp_path, monkeypatch):
+def names(tmp_path, monkeypatch, unregister):
     """Makes the files, and gives the variables that the examples leave to the reader."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(pyfuse, "train", partial(briefly, pyfuse.train))
+    brief = partial(briefly, pyfuse.train)
+    for module in (pyfuse, pyfuse.training):
+        monkeypatch.setattr(module, "train", brief)
     scene = night_scene()
     Image.fromarray(scene.ir).save("ir.tiff")
     Image.fromarray(scene.vi).save("vi.jpg")
@@ -47,10 +54,34 @@ def briefly(train, *args, **settings):
     return train(*args, **settings | {"steps": 1})
 
 
-@pytest.mark.parametrize("page", [page for page in EXAMPLES if page != "export.md"])
+@pytest.mark.parametrize("page", [page for page in EXAMPLES if page not in ("api.md", "export.md", "extending.md")])
 def test_the_examples_run(page, names):
     for example in EXAMPLES[page]:
         exec(example, names)
+
+
+def test_the_page_on_extending_works_from_top_to_bottom(names, tmp_path, monkeypatch, unregister):
+    def forget_the_user_s_code():
+        unregister()
+        for name, module in list(sys.modules.items()):
+            if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
+                del sys.modules[name]
+
+    monkeypatch.syspath_prepend(tmp_path)
+    for language, example in re.findall(r"```(\w+)\n(.*?)```", PAGES["extending.md"].read_text(), re.S):
+        if language == "sh":
+            for line in example.splitlines():
+                forget_the_user_s_code()  # as a new process would
+                with pytest.raises(SystemExit) as stop:
+                    main(shlex.split(line)[1:])
+                assert stop.value.code == 0, line
+            forget_the_user_s_code()
+        elif file := re.match(r"# (\w+\.py)\n", example):
+            Path(file[1]).write_text(example)
+            importlib.invalidate_caches()
+        else:
+            exec(example, names)
+    assert names["fused"].shape == (480, 640, 3)
 
 
 def test_the_export_examples_run(names):
@@ -68,7 +99,20 @@ def test_the_export_examples_run(names):
         assert given["fused"].shape == ir.shape
 
 
+@cache
+def anchors(page):
+    """As GitHub makes them from a page's headings."""
+    headings = re.findall(r"^#+ (.+)", re.sub(r"```.*?```", "", page.read_text(), flags=re.S), re.M)
+    slugs = Counter(re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings)
+    return {f"{slug}-{repeat}" if repeat else slug for slug, count in slugs.items() for repeat in range(count)}
+
+
 def test_links_between_pages_lead_somewhere():
+    broken = []
     for page in PAGES.values():
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name} links to {file}#{anchor}")
+    assert broken == []

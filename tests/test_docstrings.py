@@ -31,7 +31,7 @@ def text(item):
 
 
 @pytest.mark.parametrize("name", DOCTESTS)
-def test_the_example_runs_as_it_stands(name, tmp_path, monkeypatch):
+def test_the_example_runs_as_it_stands(name, tmp_path, monkeypatch, unregister):
     monkeypatch.chdir(tmp_path)
     test, failures = DOCTESTS[name], []
     test.globs = {"__name__": "__main__"}
