@@ -4,7 +4,6 @@ The JPEG's APP1 segments join to an FFF file, which is a header, an index of 32-
 """
 
 import io
-import math
 import struct
 from typing import BinaryIO
 
@@ -12,9 +11,9 @@ import numpy as np
 from PIL import Image
 
 from pyfuse.errors import InputError
-from pyfuse.io.formats import Contents, check_size, image_contents, orientation_of, upright
+from pyfuse.io.formats import Contents, image_contents, orientation_of, upright
 from pyfuse.io.metadata import Metadata
-from pyfuse.io.picture import Picture
+from pyfuse.io.picture import Picture, check_shape
 
 _SEGMENT_MAGIC = b"FLIR\0"
 _SEGMENT_HEADER = 8  # the magic, 1, this segment's number, and the last one's
@@ -25,7 +24,7 @@ _PNG_MAGIC = b"\x89PNG"
 
 
 def open_flir(file: BinaryIO | Image.Image, max_megapixels: float) -> Contents | None:
-    """None for any other JPEG."""
+    """The contents of a JPEG that carries FLIR's data, and None for any other."""
     image = file if isinstance(file, Image.Image) else Image.open(file)
     segments = [data for _, data in getattr(image, "applist", ()) if data.startswith(_SEGMENT_MAGIC)]
     if not segments:
@@ -38,10 +37,10 @@ def open_flir(file: BinaryIO | Image.Image, max_megapixels: float) -> Contents |
             return shown.picture()
         return Picture(upright(_counts(records[_COUNTS], max_megapixels), turn), "counts")
 
-    def pair() -> tuple[Picture, Picture, np.ndarray | None]:
+    def pair() -> tuple[Picture, Picture, np.ndarray | None] | None:
         records = _records(segments)
         if _COUNTS not in records:
-            raise InputError("is a file with one picture, so the visible file must follow it")
+            return None
         if _PHOTO not in records or (photo := _photo(records[_PHOTO], max_megapixels)) is None:
             raise InputError("holds raw counts but no readable photo, so the visible file must follow it")
         counts, placement = _counts(records[_COUNTS], max_megapixels), None
@@ -96,14 +95,14 @@ def _photo(record: memoryview, max_megapixels: float) -> np.ndarray | None:
 
 def _open(data: memoryview, max_megapixels: float) -> Image.Image:
     image = Image.open(io.BytesIO(data), formats=("PNG", "JPEG"))
-    check_size((image.height, image.width), max_megapixels)
+    check_shape((image.height, image.width), None, max_megapixels)
     return image
 
 
 def _placement(record: memoryview, order: str, counts: np.ndarray, photo: np.ndarray, turn: int) -> np.ndarray | None:
     """The record says how many times wider the photo's view is, and how far off its centre the counts lie."""
     ratio, x, y = struct.unpack_from(f"{order}fhh", record)
-    if not (math.isfinite(ratio) and 0.1 < ratio < 100):
+    if not 0.1 < ratio < 100:
         return None
     scale = photo.shape[1] / ratio / counts.shape[1]
     if turn in (5, 6, 7, 8):

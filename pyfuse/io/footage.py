@@ -13,11 +13,9 @@ from statistics import median_low
 from pyfuse.errors import InputError, Note
 from pyfuse.io.pairing import find_pairs, pictures_below
 from pyfuse.io.read import load_picture
-from pyfuse.io.video import Colour, Frame, VideoReader, as_infrared, as_visible, as_yuv, open_container
-from pyfuse.io.video_write import VideoHeader
+from pyfuse.io.video import Frame, VideoHeader, VideoReader, open_container
 
-FOLDER_RATE = Fraction(30)
-
+_FOLDER_RATE = Fraction(30)
 _HAND_START = Fraction(2)  # seconds by which two cameras that are started and stopped by hand may differ
 # An infrared frame serves this far from its own time, so that a few dropped frames do not make the heat blink.
 _MAX_GAP_SECONDS = Fraction(1, 10)
@@ -55,25 +53,19 @@ def open_footage(
         videos = [video for video in (ir_video, vi_video) if video]
         if rate and len(videos) == 2:
             raise InputError("videos keep their own timestamps", remedy="{fps} is for folders of frames")
-        rate = rate or (videos[0].rate if videos else FOLDER_RATE)
+        rate = rate or (videos[0].header.rate if videos else _FOLDER_RATE)
         ir_files, vi_files, problems = _frame_files(ir, vi)
         shared_clock = len(videos) == 2 and videos[0].has_broadcast_clock == videos[1].has_broadcast_clock
         ir_start, vi_start = (video.start if video and not shared_clock else 0 for video in (ir_video, vi_video))
-
-        ir_frames = ir_video.frames(as_infrared) if ir_video else _pictures(ir_files, "ir", rate, max_megapixels)
-        if vi_video:
-            vi_frames = vi_video.frames(as_yuv if keep_yuv and vi_video.is_yuv else as_visible)
-            header = VideoHeader(vi_video.rate, vi_video.time_base, vi_video.colour, vi_video.pixel_aspect)
-        else:
-            vi_frames, header = _pictures(vi_files, "vi", rate, max_megapixels), VideoHeader(rate, 1 / rate, Colour())
         shift = vi_start - ir_start + ir_offset
+        ir_frames = ir_video.frames("ir") if ir_video else _pictures(ir_files, "ir", rate, max_megapixels)
         yield Footage(
-            (frame._replace(time=frame.time + shift) for frame in ir_frames),
-            vi_frames,
-            header,
-            vi_video.count if vi_video else len(vi_files),
-            [ir, vi, *ir_files, *vi_files],
-            problems,
+            ir=(frame._replace(time=frame.time + shift) for frame in ir_frames),
+            vi=vi_video.frames("vi", keep_yuv) if vi_video else _pictures(vi_files, "vi", rate, max_megapixels),
+            header=vi_video.header if vi_video else VideoHeader(rate, 1 / rate),
+            count=vi_video.count if vi_video else len(vi_files),
+            files=[ir, vi, *ir_files, *vi_files],
+            problems=problems,
         )
 
 
@@ -91,7 +83,7 @@ def match_frames(
         nearest = infrared.seek(frame.time)
         if frame.time + frame.duration / 2 < start:
             early += frame.duration
-        elif infrared.at_end and frame.time >= nearest.time + nearest.duration:
+        elif not infrared.ahead and frame.time >= nearest.time + nearest.duration:
             late += frame.duration
             if not _is_little(early + late + missing, matched):
                 break  # decoding the rest would tell nothing more
@@ -124,20 +116,16 @@ class _Playhead:
 
     def __init__(self, frames: Iterator[Frame]) -> None:
         self._frames, self.frame = frames, next(frames)
-        self._ahead: deque[Frame] = deque()
+        self.ahead: deque[Frame] = deque()
         self._intervals: deque[Fraction] = deque(maxlen=_KEPT_INTERVALS)
         self._read(2)  # so that a gap straight after the first frame is not taken for the usual interval
 
     def seek(self, time: Fraction) -> Frame:
         """Go on to the frame nearest to `time`."""
-        while self._ahead and self._ahead[0].time - time < time - self.frame.time:
+        while self.ahead and self.ahead[0].time - time < time - self.frame.time:
             self._read(1)
-            self.frame = self._ahead.popleft()
+            self.frame = self.ahead.popleft()
         return self.frame
-
-    @property
-    def at_end(self) -> bool:
-        return not self._ahead
 
     @property
     def max_gap(self) -> Fraction:
@@ -145,8 +133,8 @@ class _Playhead:
 
     def _read(self, count: int) -> None:
         for frame in islice(self._frames, count):
-            self._intervals.append(frame.time - (self._ahead[-1] if self._ahead else self.frame).time)
-            self._ahead.append(frame)
+            self._intervals.append(frame.time - (self.ahead[-1] if self.ahead else self.frame).time)
+            self.ahead.append(frame)
 
 
 def _is_little(left_out: Fraction, matched: Fraction) -> bool:

@@ -11,9 +11,8 @@ import numpy as np
 import tifffile
 from PIL import ExifTags, Image
 
-from pyfuse.errors import InputError
 from pyfuse.io.metadata import Metadata
-from pyfuse.io.picture import Picture
+from pyfuse.io.picture import Picture, too_large
 
 _PNG_BIT_DEPTH_OFFSET = 24
 
@@ -28,7 +27,7 @@ class Contents(NamedTuple):
     shape: tuple[int, ...] | None  # (H, W) or (H, W, channels), if the header tells
     picture: Callable[[], Picture]  # what a viewer would show
     infrared: Callable[[], Picture] | None = None  # thermal data, if the file has any besides
-    pair: Callable[[], tuple[Picture, Picture, Any]] | None = None  # infrared, visible and placement
+    pair: Callable[[], tuple[Any, ...] | None] | None = None  # infrared, visible and placement, if it has both
     by_plugin: bool = False
 
 
@@ -46,19 +45,17 @@ def open_tiff(file: BinaryIO, max_megapixels: float) -> Contents:
 def open_pillow(file: BinaryIO, max_megapixels: float) -> Contents:
     start = file.read(_PNG_BIT_DEPTH_OFFSET + 1)
     image = Image.open(file)  # given a path, Pillow would map a TIFF into memory and scramble a rotated picture
-    contents = image_contents(image)
 
     def decode() -> Picture:
-        picture = contents.picture()
+        picture = _decode_image(image)
         if image.format == "PNG" and start[_PNG_BIT_DEPTH_OFFSET] == 16 and image.mode != "I;16":
-            # Pillow drops the low byte of every 16-bit PNG but a plain grey one.
-            file.seek(0)
+            file.seek(0)  # Pillow drops the low byte of every 16-bit PNG but a plain grey one
             return replace(picture, pixels=upright(imagecodecs.png_decode(file.read()), orientation_of(image)))
         if image.format == "PPM" and image.mode == "I":
             return replace(picture, pixels=picture.pixels.astype(np.uint16))
         return picture
 
-    return contents._replace(picture=decode)
+    return image_contents(image)._replace(picture=decode)
 
 
 def image_contents(image: Image.Image) -> Contents:
@@ -81,11 +78,6 @@ def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     return pixels
 
 
-def check_size(shape: tuple[int, ...], max_megapixels: float) -> None:
-    if shape[0] * shape[1] > max_megapixels * 10**6:
-        raise _too_large(max_megapixels)
-
-
 @contextmanager
 def pillow_limit(max_megapixels: float) -> Iterator[None]:
     """Pillow's guard follows the limit for a while. It is global, so it goes back once no thread is reading."""
@@ -99,15 +91,11 @@ def pillow_limit(max_megapixels: float) -> Iterator[None]:
     try:
         yield
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
-        raise _too_large(max_megapixels) from error
+        raise too_large(max_megapixels) from error
     finally:
         with _lock:
             _limits.remove(pixels)
             Image.MAX_IMAGE_PIXELS = max(_limits, default=_callers_limit)
-
-
-def _too_large(limit: float) -> InputError:
-    return InputError(f"larger than the limit of {limit:g} megapixels", remedy="{max_megapixels} raises it")
 
 
 def _decode_tiff(page: tifffile.TiffPage, file: BinaryIO) -> Picture:

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -13,29 +12,14 @@ from PIL import Image
 
 from pyfuse.errors import InputError, PyfuseError, about
 from pyfuse.io.flir import open_flir
-from pyfuse.io.formats import Contents, check_size, image_contents, open_npy, open_pillow, open_tiff, pillow_limit
+from pyfuse.io.formats import Contents, image_contents, open_npy, open_pillow, open_tiff, pillow_limit
 from pyfuse.io.mfnet import split_channels
-from pyfuse.io.picture import (
-    MAX_MEGAPIXELS,
-    LoadedPair,
-    Picture,
-    bands,
-    check_picture,
-    check_shape,
-    is_grey,
-    is_unit_range,
-    luma,
-    to_unit,
-    white_level,
-)
+from pyfuse.io.picture import MAX_MEGAPIXELS, LoadedPair, Picture, as_infrared, as_visible, check_shape, named, to_unit
 from pyfuse.io.thermal import Window
 
 ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray | Picture
 """What a picture may be given as: a path, a PIL image, a channels-last array, or a `Picture`."""
 
-# JPEG's chroma noise stays under this spread between channels; a logo stays under this share of pixels.
-_COLOUR_SPREAD = 1 / 8
-_COLOUR_SHARE = 0.005
 _ONE_PICTURE = "is a file with one picture, so the visible file must follow it"
 
 
@@ -97,14 +81,14 @@ def register_reader[Decoder: Callable[[Path], Any]](
                 return None
             shape = tuple(size(path))[::-1] if size else None
             if not pair:
-                return Contents(shape, lambda: _as_picture(decode(path)), by_plugin=True)
+                return Contents(shape, lambda: decode(path), by_plugin=True)
             return Contents(shape, lambda: both(path)[1], lambda: both(path)[0], lambda: both(path), True)
 
-        def both(path: Path) -> tuple[Picture, Picture, Any]:
+        def both(path: Path) -> tuple[Any, ...]:
             parts = decode(path)
             if not (isinstance(parts, tuple | list) and len(parts) in (2, 3)):
                 raise InputError("its reader must return (ir, vi) or (ir, vi, placement)")
-            return _as_picture(parts[0]), _as_picture(parts[1]), parts[2] if len(parts) == 3 else None
+            return (*parts, None)[:3]
 
         READERS.insert(0, Reader(endings, (detect if isinstance(detect, bytes) else b"",), open_file))
         return decode
@@ -141,7 +125,7 @@ def load_pair(
         infrared = load_picture(ir, "ir", max_megapixels=max_megapixels)
         visible, placement = load_picture(vi, "vi", max_megapixels=max_megapixels), None
     name = " and ".join(dict.fromkeys((infrared.name, visible.name)))
-    return LoadedPair(name, _as_infrared(infrared, false_colour), _as_visible(visible), placement)
+    return LoadedPair(name, as_infrared(infrared, false_colour), as_visible(visible), placement)
 
 
 def load_infrared(
@@ -159,7 +143,7 @@ def load_infrared(
     >>> picture.unit, picture.valid.tolist()
     ('counts', [[True, False]])
     """
-    return _as_infrared(load_picture(source, "ir", max_megapixels=max_megapixels), false_colour)
+    return as_infrared(load_picture(source, "ir", max_megapixels=max_megapixels), false_colour)
 
 
 def load_visible(source: ImageSource, *, max_megapixels: float = MAX_MEGAPIXELS) -> Picture:
@@ -174,7 +158,7 @@ def load_visible(source: ImageSource, *, max_megapixels: float = MAX_MEGAPIXELS)
     >>> picture.pixels.tolist(), picture.white
     ([[9, 9]], 65535)
     """
-    return _as_visible(load_picture(source, "vi", max_megapixels=max_megapixels))
+    return as_visible(load_picture(source, "vi", max_megapixels=max_megapixels))
 
 
 def load_picture(source: ImageSource, role: str, *, max_megapixels: float = MAX_MEGAPIXELS) -> Picture:
@@ -188,11 +172,12 @@ def load_picture(source: ImageSource, role: str, *, max_megapixels: float = MAX_
     >>> load_picture(Image.new("RGBA", (1, 1), (1, 2, 3, 4)), "fused").pixels.tolist()
     [[[1, 2, 3, 4]]]
     """
+    name = _name(source, role)
     if isinstance(source, np.ndarray | Picture):
-        return _named(_as_picture(source), _name(source, role))
-    with _opened(source, name := _name(source, role), max_megapixels) as contents:
+        return named(source, name)
+    with _opened(source, name, max_megapixels) as contents:
         decode = contents.infrared if role == "ir" and contents.infrared else contents.picture
-        return _named(decode(), name, max_megapixels)
+        return named(decode(), name, max_megapixels)
 
 
 def read_infrared(
@@ -265,8 +250,7 @@ def _opened(source: ImageSource, name: str, max_megapixels: float) -> Iterator[C
             else:
                 raise InputError(f"expected a path, a PIL image or an array, not {type(source).__name__}")
             if contents.shape is not None:
-                check_shape(name, contents.shape)
-                check_size(contents.shape, max_megapixels)
+                check_shape(contents.shape, name, max_megapixels)
             yield contents
     except PyfuseError:
         with about(name):
@@ -299,9 +283,8 @@ def _unpack(source: ImageSource, thermal_alpha: bool, max_megapixels: float) -> 
     name = _name(source, "ir")
     if not isinstance(source, np.ndarray | Picture):
         with _opened(source, name, max_megapixels) as contents:
-            if contents.pair:
-                ir, vi, placement = contents.pair()
-                return _named(ir, name, max_megapixels), _named(vi, name, max_megapixels), placement
+            if contents.pair and (parts := contents.pair()):
+                return named(parts[0], name, max_megapixels), named(parts[1], name, max_megapixels), parts[2]
     picture = load_picture(source, "ir", max_megapixels=max_megapixels)
     if picture.pixels.shape[2:] != (4,):
         raise InputError(_ONE_PICTURE, subject=name)
@@ -312,73 +295,3 @@ def _name(source: ImageSource, role: str) -> str:
     if isinstance(source, Picture):
         return source.name or role
     return os.fspath(source) if isinstance(source, str | os.PathLike) else role
-
-
-def _as_picture(decoded: object) -> Picture:
-    picture = decoded if isinstance(decoded, Picture) else Picture(decoded)  # type: ignore[arg-type]
-    if not isinstance(picture.pixels, np.ndarray):
-        raise InputError(f"a picture's pixels must be an array, not {type(picture.pixels).__name__}")
-    return picture
-
-
-def _named(picture: Picture, name: str, max_megapixels: float = np.inf) -> Picture:
-    check_picture(picture := replace(picture, name=name))
-    check_size(picture.pixels.shape, max_megapixels)
-    return picture
-
-
-def _as_infrared(picture: Picture, false_colour: bool) -> Picture:
-    pixels, unit, valid = _without_spare_channels(picture.pixels), picture.unit, picture.valid
-    if pixels.ndim == 3:
-        if not false_colour and _is_coloured(pixels):
-            raise InputError(
-                "the infrared picture is in colour, and false colour is not intensity; export it as grey or raw data, "
-                "and check that infrared is given first",
-                subject=picture.name,
-                remedy="{false_colour:True} takes its brightness instead",
-            )
-        pixels = np.concatenate([luma(pixels[rows].astype(np.float32)) for rows in bands(pixels)])
-    if valid is not None:
-        pixels = np.where(valid, pixels, np.float32(np.nan))
-    finished = picture.pixels.dtype == np.uint8
-    if pixels.dtype.kind == "f":
-        if not (finite := np.isfinite(pixels)).any():
-            raise InputError("every value is NaN or infinite", subject=picture.name)
-        valid = None if finite.all() else finite
-        if picture.pixels.dtype.kind == "f" and unit in (None, "levels"):
-            finished = is_unit_range(pixels.min(initial=np.inf, where=finite), pixels.max(initial=0, where=finite))
-    unit = unit or ("levels" if finished or picture.white else "counts")
-    if unit == "levels" and not (finished or picture.white or picture.pixels.dtype == np.uint16):
-        raise InputError("levels other than uint8, uint16 or floats in 0-1 must state `white`", subject=picture.name)
-    white = (picture.white or white_level(picture.pixels.dtype)) if unit == "levels" else None
-    return replace(picture, pixels=pixels, unit=unit, valid=valid, white=white)
-
-
-def _as_visible(picture: Picture) -> Picture:
-    pixels = _without_spare_channels(picture.pixels)
-    if picture.white not in (None, white_level(pixels.dtype)):
-        pixels = np.divide(pixels, picture.white, dtype=np.float32)
-    if pixels.dtype.kind != "u" or pixels.itemsize > 2:
-        low, high = pixels.min(), pixels.max()
-        if pixels.dtype.kind != "f" or not is_unit_range(low, high):
-            found = f"values from {low:g} to {high:g}" if np.isfinite([low, high]).all() else "NaN or infinity"
-            cause = f"must be uint8, uint16 or float in 0-1, not {pixels.dtype} with {found}"
-            raise InputError(cause, subject=picture.name)
-        pixels = pixels if low >= 0 and high <= 1 else pixels.clip(0, 1)
-    in_colour = picture.stored_in_colour or picture.pixels.shape[2:] >= (3,)
-    return replace(picture, pixels=pixels, unit="levels", white=white_level(pixels.dtype), stored_in_colour=in_colour)
-
-
-def _without_spare_channels(pixels: np.ndarray) -> np.ndarray:
-    """The picture as (H, W), or as (H, W, 3) if its channels differ. Alpha is dropped."""
-    if pixels.ndim == 2:
-        return pixels
-    return pixels[..., 0] if pixels.shape[2] < 3 or is_grey(pixels[..., :3]) else pixels[..., :3]
-
-
-def _is_coloured(rgb: np.ndarray) -> bool:
-    """Whether the channels differ by more than noise and a logo explain."""
-    full_range = 255 if rgb.dtype == np.uint8 else float(np.nanmax(rgb)) - float(np.nanmin(rgb))
-    spreads = (np.ptp(np.moveaxis(rgb[rows], -1, 0).astype(np.float32, order="C"), axis=0) for rows in bands(rgb))
-    coloured = sum(np.count_nonzero(spread > _COLOUR_SPREAD * full_range) for spread in spreads)
-    return bool(coloured > _COLOUR_SHARE * rgb[..., 0].size)

@@ -1,6 +1,6 @@
 """Decode a local video file into timed, upright frames. PyAV is an extra, so it is imported late."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from fractions import Fraction
 from itertools import chain
@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from pyfuse.errors import InputError, about, needs_extra
-from pyfuse.io.formats import check_size
-from pyfuse.io.picture import Picture
+from pyfuse.errors import InputError, needs_extra
+from pyfuse.io.picture import Picture, check_shape
 
 if TYPE_CHECKING:
     from av import VideoFrame
@@ -33,7 +32,7 @@ _LOCAL_ONLY = {
     "protocol_whitelist": "file",
     "format_whitelist": "mov,matroska,avi,nut,mpegts,mpeg,mpegvideo,asf,flv,mxf,ogg,yuv4mpegpipe,ivf,h264,hevc,mjpeg",
 }
-_USUAL_RATE = Fraction(25)  # FFmpeg's own guess
+_USUAL_RATE = 25  # FFmpeg's own guess
 _CHROMA_NOISE = 4  # levels of 255: what a codec adds to a grey picture
 
 
@@ -44,6 +43,15 @@ class Colour(NamedTuple):
     range: int = LIMITED_RANGE
     primaries: int = BT709
     transfer: int = BT709
+
+
+class VideoHeader(NamedTuple):
+    """What a fused video takes over from the visible one."""
+
+    rate: Fraction
+    time_base: Fraction
+    colour: Colour = Colour()
+    pixel_aspect: Fraction = Fraction(1)
 
 
 class Yuv(NamedTuple):
@@ -98,30 +106,24 @@ class VideoReader:
         stream: Any = container.streams.best("video")
         if stream is None or stream.codec_context is None:
             raise InputError("holds no video that FFmpeg can decode", subject=path)
-        with about(path):
-            check_size((stream.codec_context.height, stream.codec_context.width), max_megapixels)
-        self.path, self._container, self._stream = path, container, stream
+        check_shape((stream.codec_context.height or 1, stream.codec_context.width or 1), path, max_megapixels)
+        self._path, self._container, self._stream = path, container, stream
         self._kind = container.format.name.partition(",")[0]
-        self.time_base = exact(stream.time_base)
-        self.rate = exact(stream.guessed_rate or stream.average_rate or _USUAL_RATE)
-        self.pixel_aspect = exact(stream.sample_aspect_ratio or 1)
-        self.count: int | None = stream.frames or round((container.duration or 0) * self.rate / 10**6) or None
+        self._rate = Fraction(stream.guessed_rate or stream.average_rate or _USUAL_RATE)
+        self.count: int | None = stream.frames or round((container.duration or 0) * self._rate / 10**6) or None
         """How many frames the header leads one to expect."""
         self.has_broadcast_clock = self._kind in ("mpegts", "mpeg")
         """Such a clock was running before the recording began."""
-        decoded = self._decode()
-        if (first := next(decoded, None)) is None:
-            raise InputError("holds no frames", subject=path)
-        self._decoded = chain([first], decoded)
-        self.start, _, picture = first
-        self.colour, self.is_yuv = _colour_of(picture), _is_yuv(picture)
-        if picture.rotation % 180:
-            self.pixel_aspect **= -1
+        self._decoded = self._decode()
+        self._first = self.start, _, picture = next(self._decoded)
+        pixel_aspect = Fraction(stream.sample_aspect_ratio or 1) ** (-1 if picture.rotation % 180 else 1)
+        self.header = VideoHeader(self._rate, Fraction(stream.time_base), _colour_of(picture), pixel_aspect)
 
-    def frames(self, convert: Callable[["VideoFrame"], np.ndarray | Yuv]) -> Iterator[Frame]:
-        for time, duration, picture in self._decoded:
-            pixels = convert(picture)
-            yield Frame(time, duration, pixels if isinstance(pixels, Yuv) else Picture(pixels, name=str(self.path)))
+    def frames(self, role: str, keep_yuv: bool = False) -> Iterator[Frame]:
+        """The frames for the role "ir" or "vi". With `keep_yuv`, those of a YUV video are not converted to RGB."""
+        keep_yuv, convert = keep_yuv and _is_yuv(self._first[2]), _as_infrared if role == "ir" else _as_visible
+        for time, duration, frame in chain([self._first], self._decoded):
+            yield Frame(time, duration, _as_yuv(frame) if keep_yuv else Picture(convert(frame), name=str(self._path)))
 
     def _decode(self) -> Iterator[tuple[Fraction, Fraction, "VideoFrame"]]:
         time, end, size, packets = None, Fraction(0), None, 0
@@ -136,22 +138,24 @@ class VideoReader:
                 for picture in pictures:
                     size = size or (picture.width, picture.height)
                     if size != (picture.width, picture.height):
-                        raise InputError(f"the frame size changes at {float(end):.2f} s", subject=self.path)
+                        raise InputError(f"the frame size changes at {float(end):.2f} s", subject=self._path)
                     stamp = picture.dts if self._kind == "avi" else picture.pts
                     origin = stamp if origin is None else origin
-                    stated = end if stamp is None else (stamp - origin) * self.time_base
+                    stated = end if stamp is None else (stamp - origin) * self._stream.time_base
                     time = stated if time is None or stated > time else end
-                    end = time + (picture.duration * self.time_base or 1 / self.rate)
+                    end = time + (picture.duration * self._stream.time_base or 1 / self._rate)
                     yield time, end - time, picture
         except pyav().FFmpegError as error:
             raise self._damaged(end) from error
-        if packets < indexed or end < self._stated_end() - 2 / self.rate:
+        if packets < indexed or end < self._stated_end() - 2 / self._rate:
             raise self._damaged(end)
+        if time is None:
+            raise InputError("holds no frames", subject=self._path)
 
     def _stated_end(self) -> float:
         """Cut between two frames, these formats decode without complaint, and only the header tells."""
         if self._kind == "avi":
-            return self._stream.frames * self.time_base
+            return self._stream.frames * self._stream.time_base
         if self._kind != "matroska":
             return 0
         with suppress(ValueError):
@@ -160,11 +164,7 @@ class VideoReader:
         return (self._container.duration or 0) / 10**6 if len(self._container.streams) == 1 else 0
 
     def _damaged(self, time: Fraction) -> InputError:
-        return InputError(f"is cut short or damaged after {float(time):.2f} s", subject=self.path)
-
-
-def exact(ratio: Any) -> Fraction:
-    return Fraction(ratio.numerator, ratio.denominator)
+        return InputError(f"is cut short or damaged after {float(time):.2f} s", subject=self._path)
 
 
 def _is_yuv(frame: "VideoFrame") -> bool:
@@ -178,7 +178,7 @@ def _colour_of(frame: "VideoFrame") -> Colour:
     return Colour(frame.colorspace, _range(frame), frame.color_primaries, frame.color_trc)
 
 
-def as_yuv(frame: "VideoFrame") -> Yuv:
+def _as_yuv(frame: "VideoFrame") -> Yuv:
     wanted, levels = yuv_format(frame.width, frame.height), _range(frame)
     planar = frame
     if frame.format.name.replace("yuvj", "yuv") != wanted:
@@ -187,27 +187,25 @@ def as_yuv(frame: "VideoFrame") -> Yuv:
     return Yuv(y, u, v, levels == FULL_RANGE)
 
 
-def as_visible(frame: "VideoFrame") -> np.ndarray:
+def _as_visible(frame: "VideoFrame") -> np.ndarray:
     """uint8 or uint16, (H, W) or (H, W, 3)."""
     formats = ("gray", "gray16le") if _is_grey(frame) else ("rgb24", "rgb48le")
+    flags = pyav().video.reformatter.Interpolation
+    exact = flags.BILINEAR | flags.ACCURATE_RND | flags.FULL_CHR_H_INT  # or swscale's RGB is a level or two too dark
     pixels = frame.to_ndarray(
-        format=formats[_bits(frame) > 8],
-        src_color_range=_range(frame),
-        dst_color_range=FULL_RANGE,
-        interpolation=_exact_conversion(),
+        format=formats[_bits(frame) > 8], src_color_range=_range(frame), dst_color_range=FULL_RANGE, interpolation=exact
     )
     return _upright(pixels, frame)
 
 
-def as_infrared(frame: "VideoFrame") -> np.ndarray:
+def _as_infrared(frame: "VideoFrame") -> np.ndarray:
     """Grey of over 8 bits keeps the camera's counts. Colour stays, for the caller to refuse or accept."""
-    planar_yuv = _is_yuv(frame) and len(frame.planes) >= 3
-    if planar_yuv:
+    if _is_yuv(frame) and len(frame.planes) >= 3:
         grey, noise = 1 << _bits(frame) - 1, _CHROMA_NOISE << _bits(frame) - 8
         if any(plane.min() < grey - noise or plane.max() > grey + noise for plane in _planes(frame)[1:3]):
-            return as_visible(frame)
+            return _as_visible(frame)
     elif not _is_grey(frame) or len(frame.format.components) > 1:
-        return as_visible(frame)
+        return _as_visible(frame)
     if _bits(frame) > 8:
         return _upright(_planes(frame)[0], frame)
     pixels = frame.to_ndarray(format="gray", src_color_range=_range(frame), dst_color_range=FULL_RANGE)
@@ -224,13 +222,6 @@ def _bits(frame: "VideoFrame") -> int:
 
 def _range(frame: "VideoFrame") -> int:
     return frame.color_range or (LIMITED_RANGE if _is_yuv(frame) and "yuvj" not in frame.format.name else FULL_RANGE)
-
-
-def _exact_conversion() -> int:
-    """By default swscale's RGB comes out a level or two too dark."""
-    from av.video.reformatter import Interpolation
-
-    return Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 
 
 def _planes(frame: "VideoFrame") -> list[np.ndarray]:

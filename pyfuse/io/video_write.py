@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from fractions import Fraction
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pyfuse.errors import InputError
 from pyfuse.io.metadata import SOFTWARE
-from pyfuse.io.video import FULL_RANGE, Colour, Yuv, exact, open_container, pyav, yuv_format
+from pyfuse.io.video import FULL_RANGE, VideoHeader, Yuv, open_container, pyav, yuv_format
 from pyfuse.io.write import atomic_path
 
 if TYPE_CHECKING:
@@ -19,13 +19,9 @@ if TYPE_CHECKING:
 
 _H264 = "libx264", {"crf": "18", "preset": "veryfast"}
 _VP9 = "libvpx-vp9", {"crf": "24", "b": "0", "deadline": "realtime", "cpu-used": "6", "row-mt": "1"}
-_CODECS = {
-    (".mp4", 8): _H264,
-    (".m4v", 8): _H264,
-    (".mov", 8): _H264,
-    (".mkv", 8): _H264,
-    (".webm", 8): _VP9,
-    (".mkv", 16): ("ffv1", {"level": "3"}),
+_CODECS = {  # by bit depth and suffix
+    8: {".mp4": _H264, ".m4v": _H264, ".mov": _H264, ".mkv": _H264, ".webm": _VP9},
+    16: {".mkv": ("ffv1", {"level": "3"})},
 }
 
 _APPLE = {"aac", "ac3", "alac"}
@@ -46,18 +42,11 @@ Write = Callable[[np.ndarray | Yuv, Fraction, Fraction], None]
 """Takes a frame, its time and its duration."""
 
 
-class VideoHeader(NamedTuple):
-    rate: Fraction
-    time_base: Fraction
-    colour: Colour = Colour()
-    pixel_aspect: Fraction = Fraction(1)
-
-
 def codec_for(path: Path, depth: int) -> tuple[str, dict[str, str]]:
-    if (path.suffix.lower(), depth) not in _CODECS:
-        suffixes = ", ".join(suffix for suffix, bits in _CODECS if bits == depth)
-        raise InputError(f"the name of a video of {depth} bits must end in one of {suffixes}", subject=path)
-    return _CODECS[path.suffix.lower(), depth]
+    """The encoder and its options. Raises InputError if the suffix names no format that holds `depth` bits."""
+    if path.suffix.lower() not in (codecs := _CODECS[depth]):
+        raise InputError(f"the name of a video of {depth} bits must end in one of {', '.join(codecs)}", subject=path)
+    return codecs[path.suffix.lower()]
 
 
 def is_fused_video(path: Path) -> bool:
@@ -68,7 +57,7 @@ def is_fused_video(path: Path) -> bool:
 
 @contextmanager
 def write_video(path: Path, header: VideoHeader, depth: int = 8, sound: Path | None = None) -> Iterator[Write]:
-    """Yield a function that takes each frame in turn. The first one sets the size, and is shown at time 0.
+    """Yields a function that takes each frame in turn. The first one sets the size, and is shown at time 0.
 
     `sound` is a video on the frames' clock, whose sound is taken for as long as they last.
     """
@@ -78,11 +67,7 @@ def write_video(path: Path, header: VideoHeader, depth: int = 8, sound: Path | N
             with av.open(f"file:{temporary.absolute()}", "w") as container:
                 container.metadata["comment"] = SOFTWARE
                 encoder = _Encoder(container, header, *codec_for(path, depth))
-                if sound:
-                    encoder.tracks += (
-                        _SoundTrack(sound, sources.enter_context(open_container(sound)), index, container)
-                        for index in _sound_tracks(sound)
-                    )
+                encoder.tracks = _sound_tracks(sound, container, sources) if sound else []
                 yield encoder.write
                 encoder.flush()
         except av.FFmpegError as error:  # a full disk, or a size that the codec cannot take
@@ -152,14 +137,11 @@ class _Encoder:
         )
 
 
-def _sound_tracks(path: Path) -> list[int]:
-    """The indices of the streams of sound that FFmpeg can decode."""
-    with open_container(path) as container:
-        return [stream.index for stream in container.streams.audio if _is_known(stream)]
-
-
-def _is_known(stream: Any) -> bool:
-    return stream.codec_context is not None and stream.codec_context.sample_rate > 0
+def _sound_tracks(path: Path, output: "OutputContainer", stack: ExitStack) -> "list[_SoundTrack]":
+    """The streams of sound that FFmpeg can decode. Each opens the file for itself, to read at its own pace."""
+    with open_container(path) as source:
+        known = [track.index for track in source.streams.audio if getattr(track.codec_context, "sample_rate", 0) > 0]
+    return [_SoundTrack(path, stack.enter_context(open_container(path)), index, output) for index in known]
 
 
 class _SoundTrack:
@@ -171,9 +153,8 @@ class _SoundTrack:
         codec: Any = self._original.codec_context
         suffix = Path(output.name).suffix.lower()
         self._copied = codec.codec.canonical_name in _COPIED_SOUND[suffix]
-        self._stream: Any
         if self._copied:
-            self._stream = output.add_stream_from_template(self._original)
+            self._stream: Any = output.add_stream_from_template(self._original)
         else:
             encoder, channels = "libopus" if suffix == ".webm" else "aac", min(codec.channels, 2)
             self._stream = output.add_stream(
@@ -187,7 +168,7 @@ class _SoundTrack:
         while self._next and self._next[0] < end:
             _, stop, piece = self._next
             if stop >= origin:
-                piece.pts -= round(origin / exact(piece.time_base))
+                piece.pts -= round(origin / piece.time_base)
                 if self._copied:
                     piece.dts, piece.stream = piece.pts, self._stream
                 self._output.mux(piece if self._copied else self._encoded(piece))
@@ -210,7 +191,7 @@ class _SoundTrack:
             for packet in self._source.demux(self._original):
                 for piece in [packet] if self._copied else packet.decode():
                     if piece.pts is not None and (latest is None or piece.pts > latest):  # containers refuse others
-                        latest, tick = piece.pts, exact(self._original.time_base)
+                        latest, tick = piece.pts, self._original.time_base
                         piece.time_base = tick
                         yield latest * tick, (latest + (piece.duration or 0)) * tick, piece
         except pyav().FFmpegError as error:

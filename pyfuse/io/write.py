@@ -123,14 +123,12 @@ class OutputGuard:
         self._check_replaceable(path, lambda place: _opens_with(place, opening.encode()))
 
     def _check_replaceable(self, path: Path, is_result: Callable[[Path], bool]) -> None:
-        place = Path(os.path.realpath(path))
-        if place.exists():
-            if source := self._inputs.get(_identity(place)):
-                raise InputError(f"would replace the input {source}", subject=path)
-            if not self._overwrite and not is_result(place):
-                raise InputError(
-                    "exists and is not a pyfuse result", subject=path, remedy="{overwrite:True} replaces it"
-                )
+        if not (place := Path(os.path.realpath(path))).exists():
+            return
+        if source := self._inputs.get(_identity(place)):
+            raise InputError(f"would replace the input {source}", subject=path)
+        if not (self._overwrite or is_result(place)):
+            raise InputError("exists and is not a pyfuse result", subject=path, remedy="{overwrite:True} replaces it")
 
 
 def write_image(
