@@ -7,6 +7,7 @@ from string import Formatter
 from typing import Self
 
 Subject = str | os.PathLike[str] | None
+"""What an error or a note is about: a file, the name of an argument, or nothing in particular."""
 
 
 class Note(str):

@@ -1,6 +1,7 @@
 """Every way to lay an infrared picture over a visible one, behind one `Warp`."""
 
-from pyfuse.alignment.estimate import alignment_from_points, estimate_alignment
+from pyfuse.alignment.estimate import estimate_alignment
+from pyfuse.alignment.fitting import alignment_from_points
 from pyfuse.alignment.registration import (
     PairOptions,
     RegisteredPair,

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, fft
 from torch.nn import functional as F
 
+from pyfuse.alignment.fitting import GENERATORS, jacobians
 from pyfuse.alignment.transform import (
     Size,
     corners,
-    homogeneous,
     magnification,
     project,
     resize,
@@ -26,14 +26,6 @@ from pyfuse.alignment.transform import (
 )
 from pyfuse.devices import as_tensor
 from pyfuse.io.picture import luma
-
-_ENTRIES = np.eye(9).reshape(9, 3, 3)
-# A transform of each kind is the identity plus some amount of each of these matrices.
-GENERATORS = {
-    "similarity": np.stack([_ENTRIES[2], _ENTRIES[5], _ENTRIES[0] + _ENTRIES[4], _ENTRIES[3] - _ENTRIES[1]]),
-    "affine": _ENTRIES[:6],
-    "homography": _ENTRIES[:8],
-}
 
 _MOST_PIXELS = 800 * 600
 _BLACK = 3 / 255
@@ -68,8 +60,7 @@ class View:
 
     def at(self, size: Size) -> Tensor:
         large_enough = [copy for copy in self._halvings if copy.shape[3] >= 1.5 * size[0]] or self._halvings[:1]
-        source = large_enough[-1]
-        return F.interpolate(source, size[::-1], mode="bilinear", antialias=True)
+        return F.interpolate(large_enough[-1], size[::-1], mode="bilinear", antialias=True)
 
     def seen_through(self, matrix: np.ndarray, size: Size) -> Tensor:
         """The pictures transformed by `matrix`, on a canvas of `size`."""
@@ -254,9 +245,3 @@ def _correlations(moving: Tensor, fixed: Tensor) -> tuple[Tensor, np.ndarray]:
     surfaces = fft.ifft2(spectra).real[..., :span, :span]
     rows, columns = np.indices(surfaces.shape[:2]).reshape(2, -1)
     return surfaces.flatten(0, 1).contiguous(), (np.column_stack([columns, rows]) + 0.5) * _REGION - 0.5
-
-
-def jacobians(kind: str, sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """(N, 2, G): how far each generator moves each of the points `sources`, which land at `targets`."""
-    moves = np.einsum("gij,nj->nig", GENERATORS[kind], homogeneous(sources))
-    return moves[:, :2] - targets[:, :, None] * moves[:, 2:]

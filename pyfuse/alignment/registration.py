@@ -9,8 +9,8 @@ import numpy as np
 from torch import Tensor
 
 from pyfuse.alignment.estimate import estimate_alignment, second_opinion
-from pyfuse.alignment.matching import GENERATORS
-from pyfuse.alignment.transform import Alignment, resizing, same_aspect, size_of
+from pyfuse.alignment.fitting import GENERATORS
+from pyfuse.alignment.transform import Alignment, corner_distance, resizing, same_aspect, size_of
 from pyfuse.devices import as_tensor
 from pyfuse.errors import InputError, about
 from pyfuse.io.picture import MAX_MEGAPIXELS, LoadedPair, brightness
@@ -38,7 +38,8 @@ class Warp(Protocol):
     [[1.0, 0.0]]
     """
 
-    def __call__(self, ir: Tensor, vi_shape: tuple[int, ...], /) -> tuple[Tensor, Tensor]: ...
+    def __call__(self, ir: Tensor, vi_shape: tuple[int, ...], /) -> tuple[Tensor, Tensor]:
+        """The warped infrared and its coverage, both (1, 1, H, W), for (1, 1, h, w) infrared."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,9 +76,7 @@ class PairOptions:
         if self.window is not None:
             object.__setattr__(self, "window", as_window(self.window))
         if not self.max_megapixels > 0:
-            raise InputError(
-                f"the limit is {self.max_megapixels} megapixels", remedy="{max_megapixels} must be above 0"
-            )
+            raise InputError(f"the limit is {self.max_megapixels}", remedy="{max_megapixels} must be above 0")
         if bool(self.align) + (self.alignment is not None) + self.stretch > 1:
             raise InputError("the options conflict", remedy="give only one of {align}, {alignment} and {stretch}")
         if isinstance(self.alignment, str | os.PathLike):
@@ -237,15 +236,15 @@ def _choose_warp(raw: np.ndarray, vi: np.ndarray, placement: Any, window: Window
     pictures = apply_window(raw, window, black_hot=options.black_hot), brightness(vi)
     if options.align:
         return estimate_alignment([pictures], "auto" if options.align is True else options.align)
-    if placement is not None:
-        recorded = Alignment(placement, ir_size, vi_size)
-        found, apart = second_opinion(pictures, recorded)
-        return found if found and apart < _PARALLAX * math.hypot(*vi_size) else recorded
     sizes = f"{ir_size[0]}x{ir_size[1]} and {vi_size[0]}x{vi_size[1]}"
-    if not same_aspect(ir_size, vi_size):
+    if placement is None and not same_aspect(ir_size, vi_size):
         raise InputError(f"{sizes} have different aspect ratios", remedy=_UNREGISTERED)
-    found, apart = second_opinion(pictures, resize)  # most cameras are 4:3, so equal shapes say little about views
-    if found and apart > _SAME_VIEW * math.hypot(*vi_size):
+    given = resize if placement is None else Alignment(placement, ir_size, vi_size)
+    found = second_opinion(pictures, given)  # most cameras are 4:3, so equal shapes say little about views
+    apart, diagonal = corner_distance(found.matrix, given.matrix, ir_size), math.hypot(*vi_size)
+    if placement is not None:
+        return found if apart < _PARALLAX * diagonal else given
+    if apart > _SAME_VIEW * diagonal:
         cause = f"{sizes} show different fields of view, with corners {apart:.0f} pixels apart"
         raise InputError(cause, remedy=_UNREGISTERED)
     return resize

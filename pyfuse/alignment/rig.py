@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-import torch
 from torch.nn import functional as F
 
 from pyfuse.alignment.estimate import MOST_PAIRS, UnmatchedError, estimate_alignment
@@ -16,17 +15,10 @@ from pyfuse.alignment.registration import PairOptions
 from pyfuse.alignment.transform import Alignment, resize, resizing, scaled, size_of
 from pyfuse.devices import as_tensor
 from pyfuse.errors import InputError, about
-from pyfuse.io.pair_names import WORDS, Pair
+from pyfuse.io.pair_names import SIDES, Pair
 from pyfuse.io.picture import to_unit
 
 COLUMNS = ("ir_x", "ir_y", "vi_x", "vi_y")
-_HEADINGS = {
-    heading: f"{side}_{axis}"
-    for side, words in WORDS.items()
-    for word in words
-    for axis in "xy"
-    for heading in (word + axis, axis + word)
-}
 _LARGEST_FILE = 2**17
 _DELIMITERS = "\t;|, "
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
@@ -37,7 +29,7 @@ _SQUARES = 8
 _EDGE_PERCENTILE = 92
 _EDGE_COLOUR = np.array([0, 1, 0.2], np.float32)
 
-Row = tuple[int, list[str]]  # the line's number, and its cells
+type Rows = dict[int, list[str]]  # the cells of each line that has any, by its number
 
 
 def read_pictures(pair: Pair, options: PairOptions) -> tuple[np.ndarray, np.ndarray]:
@@ -57,7 +49,7 @@ def align_pairs(pairs: Sequence[Pair], options: PairOptions, kind: str) -> Align
 
     def pictures() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for pair in pairs:
-            names.append(f"{pair.ir} and {pair.vi}")
+            names.append(f"{pair.ir}" if pair.ir == pair.vi else f"{pair.ir} and {pair.vi}")
             yield read_pictures(pair, options)
 
     try:
@@ -70,66 +62,58 @@ def align_pairs(pairs: Sequence[Pair], options: PairOptions, kind: str) -> Align
 
 def read_points(path: Path) -> np.ndarray:
     """(N, 4) rows in the order of `COLUMNS`. A header may name them in any order, among others."""
-    with path.open("rb") as file:
-        data = file.read(_LARGEST_FILE + 1)
-    if len(data) > _LARGEST_FILE:
-        raise InputError(f"is over {_LARGEST_FILE // 1024} KiB, too large for a table of points", subject=path)
-    try:
+    with path.open("rb") as file, about(path):
+        if len(data := file.read(_LARGEST_FILE + 1)) > _LARGEST_FILE:
+            raise InputError(f"is over {_LARGEST_FILE // 1024} KiB, too large for a table of points")
         # Only numbers and the header matter, so a label in a Windows code page can do no harm.
         text = data.decode(json.detect_encoding(data), errors="replace")
         rows = max((_rows(text, delimiter) for delimiter in _DELIMITERS), key=_likeness)
-        places, body = _layout(rows)
-        return np.array([[_number(row, place) for place in places] for row in body])
-    except (InputError, csv.Error) as error:
-        raise InputError(str(error), subject=path) from error
+        if not (points := list(_points(rows))):
+            raise InputError(f"holds no points; expected rows of {','.join(COLUMNS)}")
+    return np.array(points)
 
 
-def _rows(text: str, delimiter: str) -> list[Row]:
-    reader = csv.reader(map(str.rstrip, text.splitlines(keepends=True)), delimiter=delimiter, skipinitialspace=True)
-    rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-    return [(line, cells) for line, cells in rows if any(cells)]
+def _rows(text: str, delimiter: str) -> Rows:
+    reader = csv.reader(map(str.rstrip, text.splitlines()), delimiter=delimiter, skipinitialspace=True)
+    rows = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
+    return {line: cells for line, cells in rows if any(cells)}
+
+
+def _points(rows: Rows) -> Iterator[list[float]]:
+    header_line = next((line for line, cells in rows.items() if any(map(_column, cells))), 0)
+    header = rows.get(header_line, COLUMNS)
+    names = [_column(cell) for cell in header]
+    for column in COLUMNS:
+        if names.count(column) != 1:
+            count = "two columns are" if column in names else "no column is"
+            raise InputError(f"line {header_line}: {count} named {column}")
+    for line, cells in rows.items():
+        if line <= header_line or (_COMMENT.match(cells[0]) and _numbers_in(cells[1:]) < len(COLUMNS)):
+            continue
+        if any(cells[len(header) :]):
+            raise InputError(f"line {line}: has more than the {len(header)} columns expected, {','.join(header)}")
+        named = dict(zip(names, cells, strict=False))
+        yield [_number(named.get(column, ""), line) for column in COLUMNS]
 
 
 def _numbers_in(cells: list[str]) -> int:
     return sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
 
 
-def _likeness(rows: list[Row]) -> int:
+def _likeness(rows: Rows) -> int:
     """How much of the table is points or their headings. Under the wrong delimiter, little is."""
-    headings = {_column(cell) for _, cells in rows for cell in cells} - {None}
-    return len(headings) + sum(_numbers_in(cells) >= len(COLUMNS) for _, cells in rows)
-
-
-def _layout(rows: list[Row]) -> tuple[list[int], list[Row]]:
-    """Where the four columns are, and the rows that hold points."""
-    for index, (line, cells) in enumerate(rows):
-        names = [_column(cell) for cell in cells]
-        if any(names):
-            if missing := [column for column in COLUMNS if column not in names]:
-                raise InputError(f"line {line}: no column is named {missing[0]}")
-            if twice := [column for column in COLUMNS if names.count(column) > 1]:
-                raise InputError(f"line {line}: two columns are named {twice[0]}")
-            places, body = [names.index(column) for column in COLUMNS], rows[index + 1 :]
-            break
-    else:
-        places, body, cells = list(range(len(COLUMNS))), rows, list(COLUMNS)
-    body = [row for row in body if not _COMMENT.match(row[1][0]) or _numbers_in(row[1][1:]) >= len(COLUMNS)]
-    if not body:
-        raise InputError(f"holds no points; expected rows of {','.join(COLUMNS)}")
-    for line, row in body:
-        if any(row[len(cells) :]):
-            raise InputError(f"line {line}: has more than the {len(cells)} columns expected, {','.join(cells)}")
-    return places, body
+    headings = {_column(cell) for cells in rows.values() for cell in cells} - {None}
+    return len(headings) + sum(_numbers_in(cells) >= len(COLUMNS) for cells in rows.values())
 
 
 def _column(heading: str) -> str | None:
     """Which of `COLUMNS` a heading such as "IR x", "x_vis" or "Thermal Y (px)" is."""
-    return _HEADINGS.get(re.sub(r"\([^()]*\)|\[[^][]*\]|[\W_]", "", heading.lower()))
+    bare = re.sub(r"\([^()]*\)|\[[^][]*\]|[\W_]", "", heading.lower())
+    found = (f"{side}_{axis}" for word, side in SIDES.items() for axis in "xy" if bare in (word + axis, axis + word))
+    return next(found, None)
 
 
-def _number(row: Row, place: int) -> float:
-    line, cells = row
-    cell = cells[place] if place < len(cells) else ""
+def _number(cell: str, line: int) -> float:
     if not _NUMBER.fullmatch(cell):
         raise InputError(f"line {line}: expected a number, not {cell[:40]!r}; the columns are {','.join(COLUMNS)}")
     return float(cell.replace(",", "."))
@@ -139,8 +123,7 @@ def draw_preview(alignment: Alignment, ir: np.ndarray, vi: np.ndarray) -> np.nda
     """uint8 RGB: the infrared's edges drawn on the visible picture, beside a chequerboard of the two."""
     vi_size = size_of(vi.shape)
     size = scaled(vi_size, _LONGEST_SIDE / max(vi_size))
-    planes = [resize(as_tensor(plane), size)[0, 0] for plane in np.moveaxis(np.atleast_3d(vi), -1, 0)]
-    visible = torch.stack(planes, dim=-1).numpy()
+    visible = resize(as_tensor(vi), size)[0].permute(1, 2, 0).numpy()
     fitted = alignment.resized(size_of(ir.shape), vi_size)
     warped, coverage = Alignment(resizing(vi_size, size) @ fitted.matrix, fitted.ir_size, size).warp(ir, size[::-1])
     outlined = visible + (coverage * _ridges(warped, coverage))[..., None] * (_EDGE_COLOUR - visible)

@@ -48,10 +48,10 @@ def align(
         say(f"Left out {problem}")
     preview = preview or output.with_name(f"{output.stem}_preview.png")
 
-    from pyfuse.alignment import PairOptions, estimate, rig
+    from pyfuse.alignment import PairOptions, fitting, rig
     from pyfuse.alignment.transform import OPENING, size_of
 
-    estimate.kinds_to_try(kind)
+    fitting.kinds_to_try(kind)
     options = PairOptions(**pair.given())
     guard = OutputGuard([*given, *pairing.files], overwrite=overwrite)
     guard.check(output, OPENING)
@@ -61,8 +61,8 @@ def align(
     if points:
         rows = rig.read_points(points)
         with about(points):
-            alignment = estimate.alignment_from_points(rows, size_of(infrared.shape), size_of(visible.shape), kind)
-        source = f"{len(rows)} points, the worst {estimate.misses(alignment.matrix, rows).max():.1f} visible pixels off"
+            alignment = fitting.alignment_from_points(rows, size_of(infrared.shape), size_of(visible.shape), kind)
+        source = f"{len(rows)} points, the worst {fitting.misses(alignment.matrix, rows).max():.1f} visible pixels off"
     else:
         alignment = rig.align_pairs(pairs, options, kind)
         source = f"{len(pairs)} of {len(pairing.pairs)} pairs" if ir.is_dir() else "one pair"

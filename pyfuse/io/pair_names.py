@@ -1,11 +1,13 @@
 """Decide from their names which pictures belong together. Where there is a choice, nothing is paired."""
 
+import math
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from datetime import datetime
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,26 +15,19 @@ from PIL import ExifTags, Image
 
 from pyfuse.errors import Note
 
-WORDS = {
-    "ir": ("ir", "infrared", "inf", "thermal", "lwir"),
-    "vi": ("vi", "vis", "visible", "visual", "rgb"),
-}
+_WORDS = {"ir": "ir|infrared|inf|thermal|lwir", "vi": "vi|vis|visible|visual|rgb"}
+SIDES = {word: side for side, words in _WORDS.items() for word in words.split("|")}
 NO_SIDE = "the name does not tell infrared from visible"
 _LETTERS = {"ir": "t", "vi": "vw"}  # DJI's, which count only at the end
 
 # DJI's cameras write a file for each lens at every shot.
-_LENSES = {
-    **dict.fromkeys(("t", "thrm"), "thermal"),
-    **dict.fromkeys(("v", "w", "wide"), "wide"),
-    **dict.fromkeys(("z", "zoom"), "zoom"),
-    **dict.fromkeys(("s", "scrn"), "screen"),
-}
+_LENSES = {"thermal": "t|thrm", "wide": "v|w|wide", "zoom": "z|zoom", "screen": "s|scrn"}
 _DJI_NAME = re.compile(
     rf"(?P<shot>(?P<lead>.*DJI_)(?:(?P<stamp>\d{{14}})_)?(?P<number>\d{{3,5}}))"
-    rf"_(?P<lens>{'|'.join(_LENSES)})(?P<tail>[-_ ].*)?",
+    rf"_(?P<lens>{'|'.join(_LENSES.values())})(?P<tail>[-_ ].*)?",
     re.IGNORECASE | re.ASCII,
 )
-_SAME_SHOT = timedelta(seconds=2)  # the lenses' files are stamped as they are written
+_SAME_SHOT = 2  # seconds: the lenses' files are stamped as they are written
 
 _Readings = list[tuple[str, str]]  # each a side and a stem
 
@@ -100,17 +95,17 @@ def _listed(paths: Iterable[Path]) -> Path | str:
 
 
 def _markers(side: str) -> re.Pattern[str]:
-    word, gap = f"(?:{'|'.join(WORDS[side])})", "[-_. ]"
+    word, gap = f"(?:{_WORDS[side]})", "[-_. ]"
     start = rf"^{word}(?:{gap}+|(?=\d)|$)"
     end = rf"(?:{gap}+|(?<=\d)){word}$|_[{_LETTERS[side]}]$"
     middle = rf"{gap}+{word}(?={gap})|(?<={gap}){word}(?=\d)"  # one gap stays, or 1_ir2 would be 12
     return re.compile(f"{start}|{end}|{middle}", re.IGNORECASE)
 
 
-_MARKERS = {side: _markers(side) for side in WORDS}
+_MARKERS = {side: _markers(side) for side in _WORDS}
 
 
-def _readings(stem: str) -> list[tuple[str, str]]:
+def _readings(stem: str) -> _Readings:
     """For each marker in `stem`, its side and the stem without it: thermal_survey_vis can be read in two ways."""
     return [
         (side, stem[: marker.start()] + stem[marker.end() :])
@@ -129,6 +124,7 @@ def tells_side(file: PictureFile) -> bool:
 
 
 def match(pictures: list[PictureFile]) -> Pairing:
+    """Pairs DJI's shots, then equal names, then names that are equal but for a marker."""
     pairing = Pairing(files=[picture.path for picture in pictures])
     rest = _match_dji_shots(pictures, pairing)
     # Whole names go first, so that a marker is never cut from a name which both folders share.
@@ -152,7 +148,7 @@ def _without_marker(picture: PictureFile) -> _Readings:
 def _match_by(
     read: Callable[[PictureFile], _Readings], pictures: list[PictureFile], pairing: Pairing
 ) -> list[PictureFile]:
-    """Records the names that both sides have, and return the other pictures."""
+    """Records the names that both sides have, and returns the other pictures."""
     # By folded name, then by the picture's index: its side, and the name as it spells it.
     names: dict[str, dict[int, tuple[str, str]]] = defaultdict(dict)
     for index, picture in enumerate(pictures):
@@ -178,96 +174,85 @@ class _DjiFile(NamedTuple):
     lens: str  # "" if it lies in the other side's folder
     series: tuple[str, str]  # what users and flight plans put before and after DJI's own name
     number: int
-    stamp: str | None
+    stamp: str | None  # the time in its name
     name: str
-    time: datetime | None = None
+    time: float = math.nan  # in seconds
 
 
 def _match_dji_shots(pictures: list[PictureFile], pairing: Pairing) -> list[PictureFile]:
-    """Record what becomes of DJI's files, in each folder that has both kinds, and return the other pictures."""
-    folders, rest = defaultdict(list), []
-    for picture in pictures:
-        if found := _DJI_NAME.fullmatch(picture.stem):
-            folders[folded("/".join(picture.folder))].append(_dji_file(picture, found))
-        else:
-            rest.append(picture)
-    for frames in folders.values():
-        lenses = {frame.lens for frame in frames}
+    """Records what becomes of DJI's files, in each folder that has both kinds, and returns the other pictures."""
+    files = [_dji_file(picture, found) for picture in pictures if (found := _DJI_NAME.fullmatch(picture.stem))]
+    recorded: set[PictureFile] = set()
+    for folder in _group_by(files, lambda file: folded("/".join(file.picture.folder))):
+        lenses = {file.lens for file in folder}
         visible = "wide" if "wide" in lenses else "zoom"  # never a mixture, since their views differ
-        if not {"thermal", visible} <= lenses:
-            rest += (frame.picture for frame in frames)
-            continue
-        for shot in _shots([frame._replace(time=_time(frame)) for frame in frames], visible):
-            _record(shot, visible, pairing)
-    return rest
+        if {"thermal", visible} <= lenses:
+            recorded.update(file.picture for file in folder)
+            for shot in _shots([file._replace(time=_time(file)) for file in folder], visible):
+                _record(shot, visible, pairing)
+    return [picture for picture in pictures if picture not in recorded]
 
 
 def _dji_file(picture: PictureFile, found: re.Match[str]) -> _DjiFile:
-    lens, tail = _LENSES[found["lens"].lower()], found["tail"] or ""
+    lens = next(lens for lens, codes in _LENSES.items() if found["lens"].lower() in codes.split("|"))
     if picture.side not in ("", "ir" if lens == "thermal" else "vi"):
         lens = ""
+    tail = found["tail"] or ""
     series = folded(found["lead"]), folded(tail)
     return _DjiFile(picture, lens, series, int(found["number"]), found["stamp"], picture.named(found["shot"] + tail))
 
 
-def _time(frame: _DjiFile) -> datetime | None:
+def _time(file: _DjiFile) -> float:
+    """When it was taken, by its name or else its EXIF. NaN if neither tells."""
     try:
-        digits = frame.stamp or re.sub(r"\D", "", _exif_time(frame.picture.path))
-        return datetime.fromisoformat(f"{digits[:8]}T{digits[8:14]}")
+        if not (digits := file.stamp):
+            with Image.open(file.picture.path, formats=("JPEG", "TIFF")) as image:
+                digits = re.sub(r"\D", "", image.getexif().get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.DateTimeOriginal])
+        return datetime.fromisoformat(f"{digits[:8]}T{digits[8:14]}Z").timestamp()
     except Exception:  # a broken picture is reported when it is read
-        return None
+        return math.nan
 
 
-def _exif_time(path: Path) -> str:
-    with Image.open(path, formats=("JPEG", "TIFF")) as image:
-        return image.getexif().get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.DateTimeOriginal]
-
-
-def _shots(frames: list[_DjiFile], visible: str) -> list[list[_DjiFile]]:
+def _shots(files: list[_DjiFile], visible: str) -> list[list[_DjiFile]]:
     """Most cameras number shots. The Mavic 2 Enterprise numbers files, so its thermal one is a neighbour."""
 
     def pairs_in(shots: list[list[_DjiFile]]) -> int:
-        return sum({"thermal", visible} <= {frame.lens for frame in shot} for shot in shots)
+        return sum({"thermal", visible} <= {file.lens for file in shot} for shot in shots)
 
-    shots = list(_grouped(frames, 0))
-    if pairs_in(shots) or any(frame.stamp for frame in frames):
+    shots = list(_shots_at(files, 0))
+    if pairs_in(shots) or any(file.stamp for file in files):
         return shots
-    fewer, more = sorted((list(_grouped(frames, step)) for step in (-1, 1)), key=pairs_in)
+    fewer, more = sorted((list(_shots_at(files, step)) for step in (-1, 1)), key=pairs_in)
     return more if pairs_in(more) > 2 * pairs_in(fewer) else shots
 
 
-def _grouped(frames: list[_DjiFile], step: int) -> Iterator[list[_DjiFile]]:
+def _shots_at(files: list[_DjiFile], step: int) -> Iterator[list[_DjiFile]]:
     """The shots, if a thermal file's number is `step` past its partners'. Numbers recur, so times must agree too."""
-    numbered = defaultdict(list)
-    for frame in frames:
-        numbered[frame.series, frame.number - step * (frame.lens == "thermal")].append(frame)
-    for group in numbered.values():
-        timed = sorted((frame.time, index) for index, frame in enumerate(group) if frame.time)
-        if len(timed) < len(group):
-            # Without times only an equal name is evidence.
-            named = defaultdict(list)
-            for frame in group:
-                named[frame.number, frame.stamp].append(frame)
-            yield from named.values()
-            continue
-        shot: list[_DjiFile] = []
-        for position, (time, index) in enumerate(timed):
-            # With a step the next shot's file is a candidate too, and it may be only two seconds later.
-            if shot and time - timed[position - 1][0] > (_SAME_SHOT / 2 if step else _SAME_SHOT):
-                yield shot
-                shot = []
-            shot.append(group[index])
-        yield shot
+    gap = _SAME_SHOT / 2 if step else _SAME_SHOT  # with a step, the next shot's file is a candidate too
+    for group in _group_by(files, lambda file: (file.series, file.number - step * (file.lens == "thermal"))):
+        if any(math.isnan(file.time) for file in group):  # only an equal name is evidence then
+            yield from _group_by(group, lambda file: (file.number, file.stamp))
+        else:
+            group.sort(key=lambda file: file.time)
+            cuts = [index for index, (early, late) in enumerate(pairwise(group), 1) if late.time - early.time > gap]
+            yield from (group[start:stop] for start, stop in pairwise([0, *cuts, len(group)]))
+
+
+def _group_by(files: list[_DjiFile], key: Callable[[_DjiFile], Hashable]) -> Iterable[list[_DjiFile]]:
+    groups = defaultdict(list)
+    for file in files:
+        groups[key(file)].append(file)
+    return groups.values()
 
 
 def _record(shot: list[_DjiFile], visible: str, pairing: Pairing) -> None:
     """The zoom and screen pictures of a paired shot are spare, and no problem."""
-    ir, vi = ([frame for frame in shot if frame.lens == lens] for lens in ("thermal", visible))
+    ir, vi = ([file for file in shot if file.lens == lens] for lens in ("thermal", visible))
     if not (ir and vi):
         lacking = visible if ir else "thermal"
-        paths = _listed(frame.picture.path for frame in shot)
+        paths = _listed(file.picture.path for file in shot)
         pairing.problems.append(Note(f"no {lacking} picture has the same number and time", subject=paths))
     elif len(ir) + len(vi) > 2:
-        pairing.problems.append(_ambiguous(frame.picture.path for frame in (*ir, *vi)))
+        pairing.problems.append(_ambiguous(file.picture.path for file in (*ir, *vi)))
     else:
         pairing.pairs.append(Pair(vi[0].name, ir[0].picture.path, vi[0].picture.path))

@@ -6,10 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 from pyfuse.errors import InputError, Note
-from pyfuse.io.pair_names import NO_SIDE, WORDS, Pair, Pairing, PictureFile, folded, match, tells_side
+from pyfuse.io.pair_names import NO_SIDE, SIDES, Pair, Pairing, PictureFile, folded, match, tells_side
 from pyfuse.io.read import READERS, holds_pair
 
-_SIDES = {word: side for side, words in WORDS.items() for word in words}
 _ROADSCENE = {"cropinfrared": "ir", "crop_lr_visible": "vi"}  # its `infrared` is not aligned with anything
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -149,7 +148,7 @@ def _contents(folder: Path, side: str, name: _Name, above: frozenset[Path]) -> t
 def _side_folders(folders: list[Path]) -> dict[Path, str]:
     roadscene, usual = (
         {folder: sides[folder.name.lower()] for folder in folders if folder.name.lower() in sides}
-        for sides in (_ROADSCENE, _SIDES)
+        for sides in (_ROADSCENE, SIDES)
     )
     return roadscene | {folder: side for folder, side in usual.items() if side not in roadscene.values()}
 
