@@ -54,7 +54,7 @@ def fmi_pixel(ir: Image, vi: Image | None, fused: Image, convention: str = "stan
 
 
 def _pixel_information(triples: Triples) -> Tensor:
-    return mean_information(_thin_edges(triples.bytes) if triples.convention.fmi_on_edges else triples.images.detach())
+    return mean_information(_thin_edges(triples.bytes) if triples.convention == "matlab" else triples.images.detach())
 
 
 def fmi_dct(ir: Image, vi: Image | None, fused: Image, convention: str = "standard") -> Any:

@@ -31,7 +31,7 @@ def sf(ir: Image, vi: Image | None = None, fused: Image | None = None, conventio
 
 def _spatial_frequency(triples: Triples) -> Tensor:
     across, down = triples.gradients.across_squared, triples.gradients.down_squared
-    if not triples.convention.sf_over_pixels:
+    if triples.convention in ("matlab", "cddfuse"):
         return root(across / (triples.pixels - triples.height) + down / (triples.pixels - triples.width))
     # Scored by channel, the fused planes count as one image, laid side by side.
     fused = triples.by_channel[:, :, 2]
@@ -62,10 +62,9 @@ def ag(ir: Image, vi: Image | None = None, fused: Image | None = None, conventio
 
 
 def _average_gradient(triples: Triples) -> Tensor:
-    kind = triples.convention.ag
-    total = triples.gradients.forward if kind == "forward" else triples.gradients.central
-    count = triples.pixels if kind == "central" else (triples.height - 1) * (triples.width - 1)
-    return total * (triples.convention.unit / count)
+    total = triples.gradients.forward if triples.convention == "standard" else triples.gradients.central
+    count = triples.pixels if triples.convention == "cddfuse" else (triples.height - 1) * (triples.width - 1)
+    return total * (triples.divisor / count)
 
 
 def ei(ir: Image, vi: Image | None = None, fused: Image | None = None, convention: str = "standard") -> Any:
@@ -135,7 +134,7 @@ def nabf(ir: Image, vi: Image | None, fused: Image, convention: str = "standard"
 METRICS |= {
     "SF": Metric(_spatial_frequency, 2),
     "AG": Metric(_average_gradient, 2),
-    "EI": Metric(lambda x: x.gradients.sobel * (x.convention.unit / x.pixels)),
+    "EI": Metric(lambda x: x.gradients.sobel / x.pixels),
     "Qabf": Metric(lambda x: x.gradients.edges_kept / x.gradients.edges, undefined_when="neither source has an edge"),
     "Nabf": Metric(lambda x: x.gradients.artefacts / x.gradients.artefact_weights, 2),
 }

@@ -46,12 +46,13 @@ def vif(ir: Image, vi: Image | None, fused: Image, convention: str = "standard")
 def _visual_information(triples: Triples) -> Tensor:
     images = triples.images
     finest, *coarser = VIF_WINDOWS
-    sums = vif_sums(images, finest, triples.convention.vif_saturates)
+    sums = vif_sums(images, finest, triples.convention == "matlab")
     for side in coarser:
         images = shrink(images, [VIF_WINDOWS[side]])
         sums = sums + vif_sums(images, side, False)
     kept, held = sums.chunk(2, 1)
-    return (kept / held.masked_fill(held == 0, 1)).masked_fill(held == 0, triples.convention.vif_of_flat).sum(1)
+    of_flat = 1 if triples.convention == "cddfuse" else torch.nan
+    return (kept / held.masked_fill(held == 0, 1)).masked_fill(held == 0, of_flat).sum(1)
 
 
 def ssim(ir: Image, vi: Image | None, fused: Image, convention: str = "standard") -> Any:
@@ -77,9 +78,9 @@ def ssim(ir: Image, vi: Image | None, fused: Image, convention: str = "standard"
 
 
 def _structural_similarity(triples: Triples) -> Tensor:
-    if triples.convention.ssim == "mef":
+    if triples.convention == "matlab":
         return triples.finest_similarity
-    return triples.finest_similarity[:, :2].sum(1) * triples.convention.ssim_source_weight
+    return triples.finest_similarity[:, :2].sum(1) * (0.5 if triples.convention == "standard" else 1)
 
 
 def ms_ssim(ir: Image, vi: Image | None, fused: Image, convention: str = "standard") -> Any:
@@ -103,7 +104,7 @@ def ms_ssim(ir: Image, vi: Image | None, fused: Image, convention: str = "standa
 
 
 def _multiscale_similarity(triples: Triples) -> Tensor:
-    mef = triples.convention.ssim == "mef"
+    mef = triples.convention == "matlab"
     exponents = SCALE_EXPONENTS[:3] if mef else SCALE_EXPONENTS
     images, scales = triples.images, [triples.finest_similarity]
     for _ in exponents[1:]:
@@ -138,17 +139,15 @@ def qcb(ir: Image, vi: Image | None, fused: Image, convention: str = "standard")
 
 
 def _chen_blum(triples: Triples) -> Tensor:
-    def sensitivity(k: Tensor) -> Tensor:
-        return (-((k / 15 / 15.3870) ** 2)).exp() - 0.7622 * (-((k / 15 / 1.3456) ** 2)).exp()
-
     def masked_contrast(image: Tensor) -> Tensor:
-        fine, coarse = _blurred(_filtered(image, response), (2, 4))
+        fine, coarse = _blurred(_filtered(image, response), sigmas=(2, 4))
         contrast = (fine / coarse).sub_(1).abs_()
         square = contrast.square()
         return contrast.mul_(square).div_(square.add_(0.0001))
 
     images = _prepared(triples)
-    response = sensitivity(_frequencies(images))
+    k = _frequencies(images) / 15
+    response = (-((k / 15.3870) ** 2)).exp() - 0.7622 * (-((k / 1.3456) ** 2)).exp()
     ir, vi, fused = map(masked_contrast, images.unbind(1))  # one at a time, to stay in cache
     kept_ir, kept_vi = (torch.minimum(x, fused).div_(torch.maximum(x, fused)) for x in (ir, vi))
     ir_weight, vi_weight = ir.square_(), vi.square_()
@@ -178,10 +177,6 @@ def qcv(ir: Image, vi: Image | None, fused: Image, convention: str = "standard")
 
 
 def _chen_varshney(triples: Triples) -> Tensor:
-    def sensitivity(k: Tensor) -> Tensor:
-        t = triples.convention.qcv_scale * k / 4
-        return 2.6 * (0.0192 + t) * (-(t**1.1)).exp()
-
     def block_sums(values: Tensor) -> Tensor:
         return F.avg_pool2d(values, 16, ceil_mode=True, divisor_override=1)
 
@@ -193,7 +188,8 @@ def _chen_varshney(triples: Triples) -> Tensor:
         return block_sums(energy.sqrt().mul_(energy.square_()))
 
     images = _prepared(triples)
-    response = sensitivity(_frequencies(images))
+    t = (0.144 if triples.convention == "vifb" else 0.114) * _frequencies(images) / 4
+    response = 2.6 * (0.0192 + t) * (-(t**1.1)).exp()
     *sources, fused = images.split(1, 1)
     saliency = torch.cat([edge_weights(source) for source in sources], 1)
     distortion = torch.cat([block_sums(_filtered(x - fused, response).square_()) for x in sources], 1) / 256
@@ -201,8 +197,9 @@ def _chen_varshney(triples: Triples) -> Tensor:
 
 
 def _prepared(triples: Triples) -> Tensor:
+    """The images as float64. `vifb` stretches each to whole levels from 0 to 255."""
     images = triples.doubles.detach()
-    if not triples.convention.stretches:
+    if triples.convention != "vifb":
         return images
     low, high = images.amin((2, 3), keepdim=True), images.amax((2, 3), keepdim=True)
     return torch.where(high == 0, images, ((images - low) / (high - low) * 255 + 0.5).floor())

@@ -1,26 +1,20 @@
-"""Turns files, arrays and tensors into the registered grey levels, 0-255, that metrics work on."""
+"""Reads any pair that can be fused, registers it, and finds the part of it that can be scored."""
 
 import os
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from pyfuse.alignment import PairOptions, RegisteredPair, plan_registration
 from pyfuse.devices import as_tensor
 from pyfuse.errors import InputError, Subject, about
-from pyfuse.io import ImageSource, load_infrared, load_picture, load_visible, luma
+from pyfuse.io import ImageSource, load_infrared, load_picture, load_visible
 from pyfuse.io.picture import MAX_MEGAPIXELS, is_unit_range, to_unit
 from pyfuse.io.thermal import apply_window
-from pyfuse.metrics.conventions import Convention
-from pyfuse.ops.checks import as_batch
 
-Image = ImageSource | Tensor
-Images = Sequence[Image]
+type Image = ImageSource | Tensor
 
-_MATLAB_GREY = (0.298936021293775, 0.587043074451121, 0.114020904255103)
 _COVERED = 0.999  # resampling leaves a coverage of 1 a little short
 
 
@@ -118,7 +112,7 @@ def _largest_rectangle(mask: np.ndarray) -> Region:
     return best
 
 
-def register(ir: Image, vi: Image | None, fused: Image, options: PairOptions | None) -> tuple[Images, Region | None]:
+def register(ir: Image, vi: Image | None, fused: Image, options: PairOptions | None) -> tuple[list, Region | None]:
     """The three images on common pixels, and the region if they had to be cropped for that."""
     # An array of other integers or floats may well hold 8-bit levels, which an automatic window would stretch.
     if isinstance(ir, np.ndarray) and ir.dtype not in (np.uint8, np.uint16) and not (options and options.window):
@@ -134,80 +128,8 @@ def register(ir: Image, vi: Image | None, fused: Image, options: PairOptions | N
     options = options or PairOptions()
     sources = read_sources(ir, vi, options)
     image = fused if isinstance(fused, Tensor) else read_image(fused, "fused", options.max_megapixels)
-    return [sources.ir, sources.vi, sources.crop(image, _name(fused, "fused"))], sources.region
+    return [sources.ir, sources.vi, sources.crop(image, name_of(fused, "fused"))], sources.region
 
 
-def stack_levels(pictures: Images, roles: Sequence[str], convention: Convention) -> Tensor:
-    """(N, C, 3, H, W), uint8 or float64. C is 1, unless the convention scores each colour channel."""
-    batches = [_as_batch(picture, role) for picture, role in zip(pictures, roles, strict=True)]
-    if len({(len(batch), *batch.shape[2:], batch.device) for batch in batches}) > 1:
-        found = (
-            f"{_name(picture, role)} is {len(batch)} of {batch.shape[3]}x{batch.shape[2]} on {batch.device}"
-            for picture, role, batch in zip(pictures, roles, batches, strict=True)
-        )
-        raise InputError(f"the three images must be alike, but {', '.join(found)}")
-    as_loss = torch.is_grad_enabled() and any(batch.requires_grad for batch in batches)
-    if roles[0] == "ir" and isinstance(pictures[0], Tensor) and not (as_loss or torch.compiler.is_compiling()):
-        _refuse_false_colour(batches[0])
-    levels = [
-        _grey(_to_levels(x, role, convention, as_loss), convention) for x, role in zip(batches, roles, strict=True)
-    ]
-    return torch.stack(torch.broadcast_tensors(*levels), 2)
-
-
-def _name(picture: Image, role: str) -> str:
+def name_of(picture: Image, role: str) -> str:
     return os.fspath(picture) if isinstance(picture, str | os.PathLike) else role
-
-
-def _as_batch(picture: Image, role: str) -> Tensor:
-    if not isinstance(picture, Tensor):
-        return as_tensor(pixels := read_image(picture, role), pixels.dtype)
-    if picture.dtype != torch.uint8 and not picture.is_floating_point():
-        raise InputError(f"expected uint8 or floats in 0-1, not {picture.dtype}", subject=role)
-    return as_batch(picture, role)
-
-
-def _refuse_false_colour(ir: Tensor) -> None:
-    if ir.shape[1] == 3:
-        for frame in (ir.float() if ir.is_floating_point() else ir).movedim(1, -1).numpy(force=True):
-            load_infrared(frame)
-
-
-def _moved_to(x: Tensor, target: Tensor) -> Tensor:
-    """The target's values with the gradient of x."""
-    return target + (x - x.detach()) if x.requires_grad else target
-
-
-def _to_levels(batch: Tensor, role: str, convention: Convention, as_loss: bool) -> Tensor:
-    if batch.dtype == torch.uint8:
-        return batch
-    # A model in training may overshoot, and its GPU must not wait for this check.
-    if not (torch.compiler.is_compiling() or (as_loss and (batch.requires_grad or not batch.is_cpu))):
-        low, high = torch.stack(batch.aminmax()).tolist()
-        if not is_unit_range(low, high):
-            raise InputError(f"floats must lie in 0-1, not {low:g} to {high:g}", subject=role)
-    levels = batch.double() * 255
-    exact, whole = levels.detach(), levels.detach().round()
-    if convention.whole_levels:
-        return _moved_to(levels, whole.clamp(0, 255))
-    # What differs from a whole level only by the float's own rounding is that level, so uint8 scores the same.
-    rounding = max(torch.finfo(batch.dtype).eps, torch.finfo(torch.float32).eps)
-    return _moved_to(levels, torch.where((exact - whole).abs() <= rounding * whole, whole, exact))
-
-
-def _grey(levels: Tensor, convention: Convention) -> Tensor:
-    if levels.shape[1] == 1 or convention.grey == "per-channel":
-        return levels
-    if convention.grey == "float32":
-        grey = luma(levels.float().movedim(1, -1))[:, None]
-        whole = grey.detach().round()
-    else:
-        grey = levels[:, :1].double() * _MATLAB_GREY[0]
-        for channel in (1, 2):
-            grey.add_(levels[:, channel : channel + 1], alpha=_MATLAB_GREY[channel])
-        whole = (grey.detach() + 0.5).floor_()
-    if levels.dtype == torch.uint8:
-        return whole.to(torch.uint8)
-    # Colours between the levels keep their fraction, as grey pictures do.
-    on_levels = (levels == levels.round()).all(1, keepdim=True)
-    return _moved_to(grey.double(), torch.where(on_levels, whole, grey.detach()).double())

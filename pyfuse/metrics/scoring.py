@@ -9,14 +9,51 @@ from torch import Tensor
 
 from pyfuse.alignment import PairOptions
 from pyfuse.devices import choose_device, upload
-from pyfuse.metrics.conventions import CONVENTIONS, Convention, select
-from pyfuse.metrics.reading import Image, Images, Region, register, stack_levels
+from pyfuse.errors import InputError
+from pyfuse.metrics.levels import stack_levels
+from pyfuse.metrics.reading import Image, Region, register
 from pyfuse.ops.gradient_sums import NABF, PLAIN, QABF, Gradients, gradient_sums
 from pyfuse.ops.window_sums import mef_ssim, ssim_means
 
+_NAMES = {
+    "standard": "EN SF SD AG EI CE MSE RMSE PSNR MI CC SCD VIF Qabf Nabf SSIM MS-SSIM FMI_pixel FMI_dct FMI_wavelet "
+    "Qcb Qcv",
+    "matlab": "EN SF SD AG MSE PSNR MI CC SCD VIF Qabf Nabf SSIM MS-SSIM FMI_pixel FMI_dct FMI_wavelet",
+    "cddfuse": "EN SF SD AG MSE PSNR MI CC SCD VIF Qabf SSIM",
+    "vifb": "EN SF SD AG EI CE RMSE PSNR MI Qabf SSIM Qcb Qcv",
+}
+CONVENTIONS = {convention: tuple(names.split()) for convention, names in _NAMES.items()}
+"""The metrics that each convention defines: "standard", "matlab", "cddfuse" and "vifb"."""
+LOWER_IS_BETTER = frozenset({"CE", "MSE", "RMSE", "Nabf", "Qcv"})
+"""The metrics on which the lowest score wins."""
+
 _GRADIENT_PARTS = {PLAIN: {"SF", "AG", "EI"}, QABF: {"Qabf"}, NABF: {"Nabf"}}
+_EDGE_TIES = {"standard": 0, "matlab": 1, "cddfuse": 1, "vifb": 255}  # the `tie` of `gradient_sums`
 _OF_FUSION_ALONE = ("EN", "SF", "SD", "AG", "EI")
-_OTHER_MIN_SIDES = {("SSIM", "box"): 7, ("MS-SSIM", "mef"): 44}
+_OTHER_MIN_SIDES = {("SSIM", "cddfuse"): 7, ("MS-SSIM", "matlab"): 44}
+
+
+def select(convention: str, metrics: Iterable[str] | None = None) -> tuple[str, ...]:
+    """The proper names of `metrics`, whatever their case and dashes; by default all that the convention has.
+
+    An unknown convention, or a metric that it lacks, raises `InputError`.
+
+    >>> from pyfuse.metrics import select
+    >>> select("standard", ["qabf", "ms_ssim"]), len(select("matlab"))
+    (('Qabf', 'MS-SSIM'), 17)
+    """
+    if not isinstance(convention, str) or convention not in CONVENTIONS:
+        raise InputError(f"the convention is {convention!r}; choose one of {', '.join(CONVENTIONS)}")
+    offered = {_key(name): name for name in CONVENTIONS[convention]}
+    names = [metrics] if isinstance(metrics, str) else list(offered if metrics is None else metrics)
+    if unknown := [name for name in names if _key(name) not in offered]:
+        listed = ", ".join(CONVENTIONS[convention])
+        raise InputError(f"the {convention} convention has no metric {unknown[0]!r}; it has {listed}")
+    return tuple(dict.fromkeys(offered[_key(name)] for name in names))
+
+
+def _key(name: str) -> str:
+    return str(name).casefold().replace("-", "").replace("_", "")
 
 
 def count_values(values: Tensor, bins: int) -> Tensor:
@@ -30,11 +67,13 @@ def count_values(values: Tensor, bins: int) -> Tensor:
 class Triples:
     """Metrics take one of these and give a value for each triple. Colour channels count as triples of their own."""
 
-    def __init__(self, levels: Tensor, convention: Convention, wanted: Collection[str]) -> None:
+    def __init__(self, levels: Tensor, convention: str, wanted: Collection[str]) -> None:
         self.by_channel = levels
         self.images = levels.flatten(0, 1)
         """Infrared, visible and fused: (N, 3, H, W), uint8 or float64."""
         self.convention = convention
+        self.divisor = 255 if convention == "matlab" else 1
+        """SF, MSE, Qabf and Nabf work on the levels divided by this."""
         self.height, self.width = levels.shape[-2:]
         self.pixels = self.height * self.width
         self._wanted = wanted
@@ -69,7 +108,7 @@ class Triples:
     @cached_property
     def gradients(self) -> Gradients:
         parts = sum(part for part, names in _GRADIENT_PARTS.items() if not names.isdisjoint(self._wanted))
-        return gradient_sums(self.images, self.convention.unit, self.convention.edge_tie, parts)
+        return gradient_sums(self.images, self.divisor, _EDGE_TIES[self.convention], parts)
 
     @cached_property
     def finest_similarity(self) -> Tensor:
@@ -77,9 +116,9 @@ class Triples:
 
     def similarity(self, images: Tensor) -> Tensor:
         """At one scale: as `ssim_means` gives it, or MEF-SSIM as (N,)."""
-        if self.convention.ssim == "mef":
+        if self.convention == "matlab":
             return mef_ssim(images)
-        return ssim_means(images, self.convention.ssim == "box", self.convention.ssim_range)
+        return ssim_means(images, True, 2) if self.convention == "cddfuse" else ssim_means(images, False, 255)
 
 
 class Metric(NamedTuple):
@@ -105,10 +144,8 @@ class Scores(dict[str, Any]):
     (Scores({'EN': 0.0, 'CC': nan}, convention='standard'), {'CC': 'an image is flat'})
     """
 
-    def __init__(self, values: dict[str, Any], convention: str, too_small: dict[str, str]) -> None:
-        super().__init__(values)
-        self.convention, self._too_small = convention, too_small
-        self.region: Region | None = None
+    def __init__(self, convention: str, region: Region | None, too_small: dict[str, str]) -> None:
+        self.convention, self.region, self._too_small = convention, region, too_small
 
     @property
     def reasons(self) -> dict[str, str]:
@@ -160,10 +197,7 @@ def evaluate(
     1300.5
     """
     names = select(convention, metrics)
-    pictures, region = register(ir, vi, fused, options)
-    scores = _evaluate(pictures, ("ir", "vi", "fused"), convention, names, device)
-    scores.region = region
-    return scores
+    return _evaluate(*register(ir, vi, fused, options), ("ir", "vi", "fused"), convention, names, device)
 
 
 def score(name: str, ir: Image, vi: Image | None, fused: Image | None, convention: str) -> Any:
@@ -171,7 +205,7 @@ def score(name: str, ir: Image, vi: Image | None, fused: Image | None, conventio
     if fused is not None:
         scores = evaluate(ir, vi, fused, convention, [name])
     elif vi is None and name in _OF_FUSION_ALONE:
-        scores = _evaluate([ir] * 3, ["fused"] * 3, convention, select(convention, [name]), None)
+        scores = _evaluate([ir] * 3, None, ["fused"] * 3, convention, select(convention, [name]), None)
     else:
         raise TypeError(f"{name} takes ir, vi and fused{', or fused alone' * (name in _OF_FUSION_ALONE)}")
     value = scores[name]
@@ -182,20 +216,21 @@ def score(name: str, ir: Image, vi: Image | None, fused: Image | None, conventio
     return value
 
 
-def _evaluate(pictures: Images, roles: Sequence[str], convention: str, names: Sequence[str], device: Any) -> Scores:
-    rules = CONVENTIONS[convention]
-    levels = stack_levels(pictures, roles, rules)
+def _evaluate(
+    images: list[Image], region: Region | None, roles: Sequence[str], convention: str, names: Sequence[str], device: Any
+) -> Scores:
+    levels = stack_levels(images, roles, convention)
     if device is not None:
         levels = upload(levels, choose_device(device))
     height, width = levels.shape[-2:]
     too_small = {
         name: f"each side needs {side} pixels, and the image is {width}x{height}"
         for name in names
-        if min(height, width) < (side := _OTHER_MIN_SIDES.get((name, rules.ssim), METRICS[name].min_side))
+        if min(height, width) < (side := _OTHER_MIN_SIDES.get((name, convention), METRICS[name].min_side))
     }
-    triples = Triples(levels, rules, set(names) - set(too_small))
-    batched = any(isinstance(picture, Tensor) and picture.ndim == 4 for picture in pictures)
-    values: dict[str, Any] = {}
+    triples = Triples(levels, convention, set(names) - set(too_small))
+    batched = any(isinstance(image, Tensor) and image.ndim == 4 for image in images)
+    scores = Scores(convention, region, too_small)
     for name in names:
         if name in too_small:
             value = levels.new_full((len(levels),), torch.nan, dtype=torch.float64)
@@ -203,7 +238,7 @@ def _evaluate(pictures: Images, roles: Sequence[str], convention: str, names: Se
             value = METRICS[name].compute(triples).view(len(levels), -1).mean(1)
         if levels.requires_grad:  # unchecked input, whose NaN a histogram would hide
             value = value + 0 * levels.detach().flatten(1).sum(1)
-        values[name] = value if batched else value[0]
-    if values and not (batched or levels.requires_grad):  # all in one wait for a GPU
-        values = dict(zip(values, torch.stack(list(values.values())).tolist(), strict=True))
-    return Scores(values, convention, too_small)
+        scores[name] = value if batched else value[0]
+    if scores and not (batched or levels.requires_grad):  # all in one wait for a GPU
+        scores.update(zip(names, torch.stack(list(scores.values())).tolist(), strict=True))
+    return scores

@@ -76,11 +76,11 @@ def mi(ir: Image, vi: Image | None, fused: Image, convention: str = "standard") 
 
 
 def _mutual_information(triples: Triples) -> Tensor:
-    levels = triples.bytes.flatten(2).clamp(max=254 if triples.convention.mi_merges_white else 255).int()
+    levels = triples.bytes.flatten(2).clamp(max=254 if triples.convention == "matlab" else 255).int()
     cells = (levels[:, :2] * 256 + levels[:, 2:]).flatten(0, 1)
     joint = torch.stack([_bits(count_values(pair, 256**2).double() / triples.pixels) for pair in cells]).view(-1, 2)
     alone = _bits(triples.histograms)
-    return (alone[:, :2] + alone[:, 2:] - joint).sum(1) * triples.convention.mi_unit
+    return (alone[:, :2] + alone[:, 2:] - joint).sum(1) * (log(2) if triples.convention in ("cddfuse", "vifb") else 1)
 
 
 def _bits(shares: Tensor) -> Tensor:
@@ -109,7 +109,7 @@ def sd(ir: Image, vi: Image | None = None, fused: Image | None = None, conventio
 
 def _standard_deviation(triples: Triples) -> Tensor:
     deviations = triples.centred[:, 2]
-    if triples.convention.sd_saturates:
+    if triples.convention == "matlab":
         return (deviations.relu() + 0.5).floor().square().clamp(max=255).mean(1).sqrt()
     return root(deviations.square().mean(1))
 
@@ -134,7 +134,7 @@ def mse(ir: Image, vi: Image | None, fused: Image, convention: str = "standard")
 
 
 def _mean_squared_error(triples: Triples) -> Tensor:
-    return triples.squared_errors.mean(1) / (triples.pixels * triples.convention.unit**2)
+    return triples.squared_errors.mean(1) / (triples.pixels * triples.divisor**2)
 
 
 def rmse(ir: Image, vi: Image | None, fused: Image, convention: str = "standard") -> Any:
@@ -157,7 +157,7 @@ def rmse(ir: Image, vi: Image | None, fused: Image, convention: str = "standard"
 
 
 def _root_mean_squared_error(triples: Triples) -> Tensor:
-    if triples.convention.rmse_divides_late:
+    if triples.convention == "vifb":
         return triples.squared_errors.sqrt().mean(1) / triples.pixels
     return root(_mean_squared_error(triples))
 
@@ -183,9 +183,8 @@ def psnr(ir: Image, vi: Image | None, fused: Image, convention: str = "standard"
 
 
 def _peak_signal_to_noise(triples: Triples) -> Tensor:
-    convention = triples.convention
-    error = _root_mean_squared_error(triples) if convention.rmse_divides_late else _mean_squared_error(triples)
-    peak = triples.doubles[:, 2].amax((1, 2)) if convention.psnr_peak_is_fused else 255
+    error = _root_mean_squared_error(triples) if triples.convention == "vifb" else _mean_squared_error(triples)
+    peak = triples.doubles[:, 2].amax((1, 2)) if triples.convention == "cddfuse" else 255
     return 10 * (peak**2 / error).log10()
 
 
@@ -206,10 +205,6 @@ def cc(ir: Image, vi: Image | None, fused: Image, convention: str = "standard") 
     0.5
     """
     return score("CC", ir, vi, fused, convention)
-
-
-def _correlation(triples: Triples) -> Tensor:
-    return _pearson(triples.centred[:, :2], triples.centred[:, 2:]).mean(1)
 
 
 def scd(ir: Image, vi: Image | None, fused: Image, convention: str = "standard") -> Any:
@@ -252,6 +247,6 @@ METRICS |= {
     "MSE": Metric(_mean_squared_error),
     "RMSE": Metric(_root_mean_squared_error),
     "PSNR": Metric(_peak_signal_to_noise, undefined_when="all three images are black"),
-    "CC": Metric(_correlation, undefined_when="an image is flat"),
+    "CC": Metric(lambda x: _pearson(x.centred[:, :2], x.centred[:, 2:]).mean(1), undefined_when="an image is flat"),
     "SCD": Metric(_correlation_of_differences, undefined_when="a source is flat, or the fusion copies one"),
 }

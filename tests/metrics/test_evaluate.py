@@ -34,7 +34,7 @@ def same(scores):
 def test_every_form_of_a_picture_scores_the_same(tmp_path, convention, shape):
     images = triple(*shape)
     want = evaluate(*images, convention)
-    assert (want.convention, tuple(want)) == (convention, CONVENTIONS[convention].metrics)
+    assert (want.convention, tuple(want)) == (convention, CONVENTIONS[convention])
     paths = [tmp_path / f"{index}.png" for index in range(3)]
     for image, path in zip(images, paths, strict=True):
         Image.fromarray(image).save(path)

@@ -182,7 +182,7 @@ def test_colour_follows_each_conventions_rule():
         want = evaluate(ir, grey(vi).astype(np.uint8), grey(fused).astype(np.uint8), convention)
         assert_scores(evaluate(ir, vi, fused, convention), want)
     channels = [evaluate(ir, vi[..., c], fused[..., c], "vifb") for c in range(3)]
-    want = {name: np.mean([scores[name] for scores in channels]) for name in CONVENTIONS["vifb"].metrics}
+    want = {name: np.mean([scores[name] for scores in channels]) for name in channels[0]}
     side_by_side = np.hstack([fused[..., c] for c in range(3)])
     want["SF"] = evaluate(side_by_side, side_by_side, side_by_side, "vifb", ["SF"])["SF"]
     assert_scores(evaluate(ir, vi, fused, "vifb"), want)

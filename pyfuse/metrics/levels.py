@@ -1,0 +1,81 @@
+"""Turns pictures into grey levels from 0 to 255, by each convention's rules for colour and floats."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from pyfuse.devices import as_tensor
+from pyfuse.errors import InputError
+from pyfuse.io import load_infrared, luma
+from pyfuse.io.picture import is_unit_range
+from pyfuse.metrics.reading import Image, name_of, read_image
+from pyfuse.ops.checks import as_batch
+
+_MATLAB_GREY = (0.298936021293775, 0.587043074451121, 0.114020904255103)
+
+
+def stack_levels(pictures: Sequence[Image], roles: Sequence[str], convention: str) -> Tensor:
+    """(N, C, 3, H, W), uint8 or float64. C is 1, unless the convention scores each colour channel."""
+    batches = list(map(_as_batch, pictures, roles))
+    if len({(len(batch), *batch.shape[2:], batch.device) for batch in batches}) > 1:
+        found = (
+            f"{name_of(picture, role)} is {len(batch)} of {batch.shape[3]}x{batch.shape[2]} on {batch.device}"
+            for picture, role, batch in zip(pictures, roles, batches, strict=True)
+        )
+        raise InputError(f"the three images must be alike, but {', '.join(found)}")
+    as_loss = torch.is_grad_enabled() and any(batch.requires_grad for batch in batches)
+    in_colour = roles[0] == "ir" and isinstance(pictures[0], Tensor) and batches[0].shape[1] == 3
+    if in_colour and not (as_loss or torch.compiler.is_compiling()):
+        for frame in (batches[0].float() if batches[0].is_floating_point() else batches[0]).movedim(1, -1):
+            load_infrared(frame.numpy(force=True))  # which refuses false colour
+    levels = (_to_levels(batch, role, convention, as_loss) for batch, role in zip(batches, roles, strict=True))
+    return torch.stack(torch.broadcast_tensors(*(_grey(x, convention) for x in levels)), 2)
+
+
+def _as_batch(picture: Image, role: str) -> Tensor:
+    if not isinstance(picture, Tensor):
+        return as_tensor(pixels := read_image(picture, role), pixels.dtype)
+    if picture.dtype != torch.uint8 and not picture.is_floating_point():
+        raise InputError(f"expected uint8 or floats in 0-1, not {picture.dtype}", subject=role)
+    return as_batch(picture, role)
+
+
+def _straight_through(x: Tensor, rounded: Tensor) -> Tensor:
+    """The rounded values, with the gradient of x."""
+    return rounded + (x - x.detach()) if x.requires_grad else rounded
+
+
+def _to_levels(batch: Tensor, role: str, convention: str, as_loss: bool) -> Tensor:
+    if batch.dtype == torch.uint8:
+        return batch
+    # A model in training may overshoot, and its GPU must not wait for this check.
+    if not (torch.compiler.is_compiling() or (as_loss and (batch.requires_grad or not batch.is_cpu))):
+        low, high = torch.stack(batch.aminmax()).tolist()
+        if not is_unit_range(low, high):
+            raise InputError(f"floats must lie in 0-1, not {low:g} to {high:g}", subject=role)
+    levels = batch.double() * 255
+    exact, whole = levels.detach(), levels.detach().round()
+    if convention != "standard":  # the tool boxes read 8-bit files
+        return _straight_through(levels, whole.clamp(0, 255))
+    # What differs from a whole level only by the float's own rounding is that level, so uint8 scores the same.
+    rounding = max(torch.finfo(batch.dtype).eps, torch.finfo(torch.float32).eps)
+    return _straight_through(levels, torch.where((exact - whole).abs() <= rounding * whole, whole, exact))
+
+
+def _grey(levels: Tensor, convention: str) -> Tensor:
+    if levels.shape[1] == 1 or convention == "vifb":
+        return levels
+    if convention == "cddfuse":
+        grey = luma(levels.float().movedim(1, -1))[:, None]
+        whole = grey.detach().round()
+    else:
+        grey = levels[:, :1].double() * _MATLAB_GREY[0]
+        for channel in (1, 2):
+            grey.add_(levels[:, channel : channel + 1], alpha=_MATLAB_GREY[channel])
+        whole = (grey.detach() + 0.5).floor_()
+    if levels.dtype == torch.uint8:
+        return whole.to(torch.uint8)
+    # Colours between the levels keep their fraction, as grey pictures do.
+    on_levels = (levels == levels.round()).all(1, keepdim=True)
+    return _straight_through(grey.double(), torch.where(on_levels, whole, grey.detach()).double())
