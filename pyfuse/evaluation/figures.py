@@ -3,7 +3,7 @@
 import base64
 import io
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from markupsafe import Markup
@@ -17,22 +17,14 @@ _INSET_MAX_SIDE = 160
 # Okabe and Ito's colours, which stay apart under colour blindness; dashes tell further methods apart.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#777777")
 _DASHES = ((), (6, 3), (2, 3), (8, 3, 2, 3))
-_MAX_STEPS = 200  # about one for each pixel of a plot's height
 _NO_METADATA = dict.fromkeys(("Date", "Creator", "Format", "Type"))
 _STYLE: dict[str, Any] = {
-    "text.parse_math": False,  # a $ is text
     "svg.fonttype": "none",
     "svg.hashsalt": "pyfuse",  # so that equal scores give equal files
     "lines.scale_dashes": False,
     "axes.formatter.useoffset": False,
     "grid.color": "#8793a540",  # translucent, for light and dark pages
 }
-
-
-class View(NamedTuple):
-    label: str
-    overview: str  # the data URL of a JPEG
-    inset: str  # that of a PNG, pixel for pixel
 
 
 class Sample:
@@ -45,11 +37,12 @@ class Sample:
         self.top, self.left = _busiest_square(ir, vi, self.side)
         self.views = [self._view(*labelled) for labelled in [("Infrared", ir), ("Visible", vi), *fused.items()]]
 
-    def _view(self, label: str, pixels: np.ndarray) -> View:
+    def _view(self, label: str, pixels: np.ndarray) -> tuple[str, str, str]:
+        """The label, and the data URLs of the reduced picture and of the lossless inset."""
         image = Image.fromarray(pixels)
         inset = image.crop((self.left, self.top, self.left + self.side, self.top + self.side))
         image.thumbnail((_OVERVIEW_SIDE, _OVERVIEW_SIDE))
-        return View(label, _data_url(image, "jpeg"), _data_url(inset, "png"))
+        return label, _data_url(image, "jpeg"), _data_url(inset, "png")
 
 
 def _busiest_square(ir: np.ndarray, vi: np.ndarray, side: int) -> tuple[int, int]:
@@ -79,30 +72,25 @@ def line_style(method: int) -> tuple[str, tuple[int, ...]]:
 def distribution_plot(series: Mapping[str, np.ndarray]) -> Markup | None:
     """For each method, the share of its defined values that are at most x, as inline SVG. Infinities lie off the plot.
 
-    It is None without a finite value. pyplot is not used, so the caller's backend is never chosen or changed.
+    It is None without a finite value. The names never reach matplotlib, which would take a `$` for mathematics.
+    pyplot is not used, so the caller's backend is never chosen or changed.
     """
-    finite = np.concatenate([values[np.isfinite(values)] for values in series.values()])
-    if not finite.size:
+    if not any(np.isfinite(values).any() for values in series.values()):
         return None
-    from matplotlib import figure, style, ticker
+    from matplotlib import figure, style
 
-    locator = ticker.MaxNLocator(5, steps=[1, 2, 5, 10])
-    ticks = np.asarray(locator.tick_values(*locator.nonsingular(finite.min(), finite.max())))
     file = io.StringIO()
     with style.context(["default", _STYLE]):
         plot = figure.Figure(figsize=(4.2, 2.5))
-        axes = plot.add_axes((0.13, 0.12, 0.8, 0.84), frame_on=False, xticks=ticks, xlim=ticks[[0, -1]], ylim=(0, 1))
+        axes = plot.add_axes((0.13, 0.12, 0.8, 0.84), frame_on=False, ylim=(0, 1))
         axes.set_yticks(np.linspace(0, 1, 5), ["0%", "25%", "50%", "75%", "100%"])
+        axes.locator_params("x", nbins=5)
         axes.tick_params(bottom=False, left=False, pad=2)
         axes.grid(clip_on=False)
         for method, values in enumerate(series.values()):
-            if (ordered := np.sort(values[~np.isnan(values)])).size:
-                kept = np.unique(np.linspace(0, ordered.size - 1, _MAX_STEPS).round().astype(int))
-                kept = kept[ordered[kept] < np.inf]
-                x = np.r_[ticks[0], ordered[kept].clip(ticks[0]), ticks[-1]]
-                shares = np.r_[0, 0, kept + 1] / ordered.size  # each holds up to its x
+            if (defined := values[~np.isnan(values)]).size:
                 colour, dashes = line_style(method)
-                axes.step(x, shares, color=colour, dashes=dashes, linewidth=1.8, clip_on=False, gid=f"curve{method}")
+                axes.ecdf(defined, color=colour, dashes=dashes, linewidth=1.8, clip_on=False, gid=f"curve{method}")
         plot.savefig(file, format="svg", transparent=True, metadata=_NO_METADATA)
     svg = Markup("<svg" + file.getvalue().partition("<svg")[2])
     for method, name in enumerate(series):  # a curve shows its name under the pointer

@@ -18,9 +18,9 @@ from pyfuse.metrics.reading import Sources, read_image
 from pyfuse.models import ModelSource, list_models, shipped_models
 from pyfuse.models.registry import model_files
 
-Specs = Iterable[str | os.PathLike[str]] | Mapping[str, ModelSource]
-Weights = Specs | str | os.PathLike[str]
-Track = Callable[[Sequence[Pair], str], Iterable[Pair]]
+type Specs = Iterable[str | os.PathLike[str]] | Mapping[str, ModelSource]
+type Weights = Specs | str | os.PathLike[str]
+type Track = Callable[[Sequence[Pair], str], Iterable[Pair]]
 CROPPED = "Scored only where the infrared covers the visible picture"
 _BASELINES = ("mean", "max")
 
@@ -35,22 +35,21 @@ class Method:
     fuser: Fuser | None = None
     pictures: dict[Pair, Path] = field(default_factory=dict)  # a folder's
     missing: dict[Pair, Note] = field(default_factory=dict)  # the pairs that a folder lacks, and why
-    seconds: dict[Pair, float] = field(default_factory=dict)  # what a model took for each picture made so far
+    warm: bool = False
 
-    def picture(self, pair: Pair, sources: Sources, max_megapixels: float) -> np.ndarray:
-        """The part of the fusion that is scored, as uint8; or an InputError that names the file at fault."""
-        whole = sources.whole
-        if self.fuser:
-            # A first run also loads kernels and allocates workspace, so it is made again for its time.
-            for _ in range(1 if self.seconds else 2):
-                start = time.perf_counter()
-                with about(pair.ir):
-                    fused = self.fuser.fuse_registered(whole.ir, whole.vi, whole.coverage)
-                self.seconds[pair] = time.perf_counter() - start
-            return sources.crop(fused, self.name)
+    def picture(self, pair: Pair, sources: Sources, max_megapixels: float) -> tuple[np.ndarray, float]:
+        """The part of the fusion that is scored, as uint8, and the seconds that a model took, or else NaN."""
         if note := self.missing.get(pair):
             raise InputError(note.cause, subject=note.subject)
-        return to_uint8(sources.crop(read_image(self.pictures[pair], "fused", max_megapixels), self.pictures[pair]))
+        if not self.fuser:
+            path = self.pictures[pair]
+            return to_uint8(sources.crop(read_image(path, "fused", max_megapixels), path)), np.nan
+        for _ in range(1 if self.warm else 2):  # a first run also loads kernels and allocates workspace
+            start = time.perf_counter()
+            with about(pair.ir):
+                fused = self.fuser.fuse_registered(sources.whole.ir, sources.whole.vi, sources.whole.coverage)
+        self.warm = True
+        return sources.crop(fused, self.name), time.perf_counter() - start
 
 
 def to_uint8(pixels: np.ndarray) -> np.ndarray:
@@ -84,13 +83,14 @@ def named(specs: Specs, what: str) -> dict[str, ModelSource]:
 
 
 def _labelled(specs: Specs) -> Iterable[tuple[str, ModelSource]]:
-    def split(spec: str | os.PathLike[str]) -> tuple[str, ModelSource]:
-        # runs/lr=0.1 is a path, and so is the file in runs/lr=0.1/net.py:Net.
-        if isinstance(spec, str) and "=" in spec and not any(map(os.path.exists, (spec, spec.rpartition(":")[0]))):
-            return spec.partition("=")[::2]
-        return "", spec
+    return specs.items() if isinstance(specs, Mapping) else map(_split_label, specs)
 
-    return specs.items() if isinstance(specs, Mapping) else map(split, specs)
+
+def _split_label(spec: str | os.PathLike[str]) -> tuple[str, ModelSource]:
+    """runs/lr=0.1 is a path without a label if it exists, and so is the file in runs/lr=0.1/net.py:Net."""
+    if isinstance(spec, str) and "=" in spec and not any(map(os.path.exists, (spec, spec.rpartition(":")[0]))):
+        return spec.partition("=")[::2]
+    return "", spec
 
 
 def _default_name(spec: ModelSource) -> str:

@@ -66,13 +66,8 @@ def _per_image_rows(comparison: Comparison) -> Iterator[Iterable[Any]]:
             if method.scored[index]:
                 names = comparison.convention, method.name, pair.name, str(pair.ir), str(pair.vi)
                 why = "; ".join(f"{metric}: {reason}" for metric, reason in method.reasons[index].items())
-                yield (
-                    *names,
-                    *method.values[index],
-                    method.seconds[index],
-                    str(comparison.regions.get(pair.name, "")),
-                    why,
-                )
+                region = str(comparison.regions.get(pair.name, ""))
+                yield *names, *method.values[index], method.seconds[index], region, why
 
 
 def _summary_rows(comparison: Comparison) -> Iterator[Iterable[Any]]:

@@ -2,10 +2,10 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
+from itertools import batched
 from pathlib import Path
 from typing import NamedTuple
 
@@ -84,12 +84,13 @@ def compare(
     problems = [*pairing.problems, *(prefixed(m.name, note) for m in parsed for note in m.missing.values())]
     for problem in problems:
         on_problem(problem)
-    scorer = _Scorer(parsed, options or PairOptions(), convention, names, chosen, len(parsed) if same_pairs else 1)
-    pairs = [pair for pair in pairing.pairs if sum(pair not in m.missing for m in parsed) >= scorer.quorum]
+    required = len(parsed) if same_pairs else 1  # a pair counts if so many methods have it
+    pairs = [pair for pair in pairing.pairs if sum(pair not in m.missing for m in parsed) >= required]
     job = [pair.name for pair in pairs], [method.name for method in parsed], convention, names
     if any(other != job for other in cluster.gather(lambda: job)):
         raise InputError("the ranks do not have the same pairs, methods and metrics; give every machine the same files")
 
+    score = partial(_score_pair, parsed, options or PairOptions(), partial(_evaluate, chosen, convention, names))
     kept: dict[Pair, _Outcome] = {}
     samples: list[Sample] = []
 
@@ -97,21 +98,12 @@ def compare(
         # Samples are spread over the set, and the next pair stands in for one that fails.
         return len(samples) * len(pairs) < (index + 1) * pictures
 
-    def score_share(indices: range) -> dict[int, _Outcome]:
-        return {index: scorer.score(pairs[index], wants_sample(index)) for index in cluster.share(indices)}
-
-    # Every rank records every outcome in the pairs' order, and so ends as one process would.
-    round_length = cluster.size * _PAIRS_PER_ROUND if cluster.size > 1 else 1
-    outcomes: dict[int, _Outcome] = {}
-    for index, pair in enumerate(track(pairs, "Scoring")):
-        if not outcomes:
-            for share in cluster.gather(partial(score_share, range(len(pairs))[index : index + round_length])):
-                outcomes |= share
-        outcome = outcomes.pop(index)
+    outcomes = _map_over_ranks(cluster, lambda index: score(pairs[index], wants_sample(index)), len(pairs))
+    for index, (pair, outcome) in enumerate(zip(track(pairs, "Scoring"), outcomes, strict=True)):
         for problem in outcome.problems:
             problems.append(problem)
             on_problem(problem)
-        if len(outcome.scores) >= scorer.quorum:
+        if len(outcome.scores) >= required:
             kept[pair] = outcome._replace(sample=None)
             if outcome.sample and wants_sample(index):
                 samples.append(outcome.sample)
@@ -127,57 +119,54 @@ def compare(
     return result
 
 
-class _Row(NamedTuple):
-    values: np.ndarray  # (metrics,)
-    seconds: float
-    reasons: dict[str, str]
+def _map_over_ranks[T](cluster: Cluster, work: Callable[[int], T], count: int) -> Iterator[T]:
+    """`map(work, range(count))` on every rank, though each does only its share of the work."""
+    for indices in batched(range(count), cluster.size * _PAIRS_PER_ROUND if cluster.size > 1 else 1):
+        shares = cluster.gather(partial(list[T], map(work, cluster.share(indices))))
+        yield from (shares[n % cluster.size][n // cluster.size] for n in range(len(indices)))
 
 
 class _Outcome(NamedTuple):
-    scores: dict[str, _Row]  # by method
     problems: list[Note]
+    scores: dict[str, Scores]  # by method, as are the seconds
+    seconds: dict[str, float]
     region: Region | None = None
     sample: Sample | None = None
 
 
-@dataclass(frozen=True)
-class _Scorer:
-    methods: list[Method]
-    options: PairOptions
-    convention: str
-    metrics: tuple[str, ...]
-    device: torch.device
-    quorum: int  # a pair counts if so many methods have it
-
-    def score(self, pair: Pair, show: bool) -> _Outcome:
+def _score_pair(
+    methods: list[Method], options: PairOptions, metrics: Callable[..., Scores], pair: Pair, show: bool
+) -> _Outcome:
+    try:
+        sources = read_sources(pair.ir, pair.vi, options)
+    except InputError as error:
+        return _Outcome([error.note], {}, {})
+    scores, seconds, shown, failed = {}, {}, {}, defaultdict(list)
+    for method in (method for method in methods if pair not in method.missing):
         try:
-            sources = read_sources(pair.ir, pair.vi, self.options)
-        except InputError as error:
-            return _Outcome({}, [error.note])
-        rows, shown, failed = {}, {}, defaultdict(list)
-        for method in (method for method in self.methods if pair not in method.missing):
-            try:
-                fused = method.picture(pair, sources, self.options.max_megapixels)
-                scores = self._evaluate(sources.ir, sources.vi, fused)
-            except InputError as error:
-                failed[error.note].append(method.name)  # methods that fail alike share a line
-                continue
-            rows[method.name] = _Row(np.array([*scores.values()]), method.seconds.get(pair, np.nan), scores.reasons)
+            fused, seconds[method.name] = method.picture(pair, sources, options.max_megapixels)
+            scores[method.name] = metrics(sources.ir, sources.vi, fused)
             if show:
                 shown[method.name] = fused
-        sample = Sample(pair.name, to_uint8(sources.ir), to_uint8(sources.vi), shown) if shown else None
-        return _Outcome(rows, [prefixed(", ".join(x), note) for note, x in failed.items()], sources.region, sample)
+        except InputError as error:
+            failed[error.note].append(method.name)  # methods that fail alike share a line
+    problems = [prefixed(", ".join(names), note) for note, names in failed.items()]
+    sample = Sample(pair.name, to_uint8(sources.ir), to_uint8(sources.vi), shown) if shown else None
+    return _Outcome(problems, scores, seconds, sources.region, sample)
 
-    def _evaluate(self, ir: np.ndarray, vi: np.ndarray, fused: np.ndarray) -> Scores:
-        """The CPU stands in for a GPU that is too small, and for other kinds, which may lack float64."""
-        if is_cuda(self.device):
-            with suppress(torch.OutOfMemoryError):
-                return evaluate(ir, vi, fused, self.convention, self.metrics, device=str(self.device))
-        return evaluate(ir, vi, fused, self.convention, self.metrics)
+
+def _evaluate(device: torch.device, convention: str, metrics: Sequence[str], *triple: np.ndarray) -> Scores:
+    """The CPU stands in for a GPU that is too small, and for other kinds, which may lack float64."""
+    run = partial(evaluate, *triple, convention=convention, metrics=metrics)
+    if is_cuda(device):
+        with suppress(torch.OutOfMemoryError):
+            return run(device=str(device))
+    return run()
 
 
 def _method_scores(method: Method, metrics: Sequence[str], outcomes: list[_Outcome]) -> MethodScores:
-    absent = _Row(np.full(len(metrics), np.nan), np.nan, {})
-    values, seconds, reasons = zip(*(outcome.scores.get(method.name, absent) for outcome in outcomes), strict=True)
-    scored = np.array([method.name in outcome.scores for outcome in outcomes])
-    return MethodScores(method.name, method.origin, np.stack(values), scored, np.array(seconds), list(reasons))
+    found = [outcome.scores.get(method.name) for outcome in outcomes]
+    values = np.array([[np.nan] * len(metrics) if scores is None else [*scores.values()] for scores in found])
+    seconds = np.array([outcome.seconds.get(method.name, np.nan) for outcome in outcomes])
+    reasons = [scores.reasons if scores else {} for scores in found]
+    return MethodScores(method.name, method.origin, values, np.array([x is not None for x in found]), seconds, reasons)

@@ -27,7 +27,7 @@ class Blend(torch.nn.Module):
 
 
 def picture(method, pair):
-    return method.picture(pair, read_sources(pair.ir, pair.vi, PairOptions()), max_megapixels=1)
+    return method.picture(pair, read_sources(pair.ir, pair.vi, PairOptions()), max_megapixels=1)[0]
 
 
 def save(name, level, size=(8, 6)):
@@ -56,13 +56,12 @@ def test_the_mean_rounds_every_half_up(pairs):
     np.testing.assert_array_equal(picture(parse_methods(["mean"], pairs)[0], pairs[0]), (ir + vi + 1) // 2)
 
 
-def test_models_give_the_picture_that_fuse_gives_and_are_timed(pairs):
+def test_models_give_the_picture_that_fuse_gives(pairs):
     save_model(load_model(), "run.safetensors")
     methods = parse_methods(["bcmfifuse", "run.safetensors"], pairs, device="cpu")
     assert [(m.name, m.files) for m in methods] == [("bcmfifuse", []), ("run", [Path("run.safetensors")])]
     for method in methods:
         np.testing.assert_array_equal(picture(method, pairs[0]), pyfuse.fuse(pairs[0].ir, pairs[0].vi, device="cpu"))
-        assert list(method.seconds) == pairs[:1]
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -14,19 +13,6 @@ from pyfuse.metrics import Region
 # These stay apart under any common colour blindness.
 LABEL_COLOUR = (86, 180, 233)
 DETECTION_COLOUR = (255, 176, 0)
-
-
-class Size(NamedTuple):
-    width: int
-    height: int
-
-    def check_stated(self, width: float | str | None, height: float | str | None) -> None:
-        """Boxes in the pixels of another resolution would silently score zero. Some tools state no size, or 0."""
-        stated = float(width or 0), float(height or 0)
-        if all(stated) and stated != self:
-            raise ValueError(
-                f"labels a {stated[0]:g}x{stated[1]:g} picture, but the pair is {self.width}x{self.height}"
-            )
 
 
 @dataclass(frozen=True)
@@ -54,7 +40,7 @@ class Box:
         return [self.left, self.top, self.width, self.height]
 
 
-Boxes = dict[Pair, list[Box]]
+type Boxes = dict[Pair, list[Box]]
 
 
 def cropped(boxes: Iterable[Box], region: Region | None) -> list[Box]:

@@ -9,7 +9,7 @@ from pyfuse.errors import InputError
 from pyfuse.evaluation.detection.boxes import Box
 from pyfuse.io.pair_names import folded
 
-ClassList = dict[int, str]
+type ClassList = dict[int, str]
 
 _COCO = """person, bicycle, car, motorcycle, airplane, bus, train, truck, boat, traffic light, fire hydrant, stop sign,
 parking meter, bench, bird, cat, dog, horse, sheep, cow, elephant, bear, zebra, giraffe, backpack, umbrella, handbag,
@@ -40,12 +40,6 @@ class ClassMap:
     labelled: dict[str, str]
     detected: dict[str, str]
     unmapped: dict[str, int]  # labelled classes that the detector lacks, with their numbers of boxes
-
-    def of_labels(self, boxes: Iterable[Box]) -> list[Box]:
-        return _renamed(boxes, self.labelled)
-
-    def of_detections(self, boxes: Iterable[Box]) -> list[Box]:
-        return _renamed(boxes, self.detected)
 
 
 def map_classes(labels: Iterable[Box], detector_classes: Iterable[str], rules: Iterable[str] = ()) -> ClassMap:
@@ -92,7 +86,8 @@ def _parse_rules(rules: Iterable[str], labelled: set[str], known: set[str]) -> d
     return chosen
 
 
-def _renamed(boxes: Iterable[Box], names: dict[str, str]) -> list[Box]:
+def renamed(boxes: Iterable[Box], names: dict[str, str]) -> list[Box]:
+    """The boxes that one side of a `ClassMap` has names for, under the classes that they are scored as."""
     return [replace(box, name=name) for box in boxes if (name := names.get(_folded(box.name)))]
 
 

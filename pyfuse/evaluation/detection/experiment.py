@@ -7,10 +7,10 @@ from pathlib import Path
 
 from pyfuse.alignment import PairOptions
 from pyfuse.errors import InputError, Note
-from pyfuse.evaluation.detection.boxes import Box, Boxes, Size, cropped, draw_boxes
-from pyfuse.evaluation.detection.classes import map_classes
+from pyfuse.evaluation.detection.boxes import Box, Boxes, cropped, draw_boxes
+from pyfuse.evaluation.detection.classes import map_classes, renamed
 from pyfuse.evaluation.detection.detector import Detector
-from pyfuse.evaluation.detection.labels import read_labels, read_predictions
+from pyfuse.evaluation.detection.labels import Size, read_labels, read_predictions
 from pyfuse.evaluation.detection.results import OutputFolder, Results, Settings
 from pyfuse.evaluation.detection.scoring import score
 from pyfuse.evaluation.methods import Specs, Track, Weights, nothing_left, parse_methods, to_uint8
@@ -129,7 +129,7 @@ class Experiment:
         sizes = {}
         for pair in self._track(pairs, "Reading"):
             try:
-                sizes[pair] = Size(*self._options.load(pair.ir, pair.vi).vi.pixels.shape[1::-1])
+                sizes[pair] = self._options.load(pair.ir, pair.vi).vi.pixels.shape[1::-1]
             except InputError as error:
                 self._failed[pair.name] = error.note
         if not sizes:
@@ -140,7 +140,7 @@ class Experiment:
         try:
             sources = read_sources(pair.ir, pair.vi, self._options)
             pictures = {"infrared": to_uint8(sources.crop(sources.whole.ir, "ir")), "visible": to_uint8(sources.vi)}
-            pictures |= {x.name: x.picture(pair, sources, self._options.max_megapixels) for x in self._methods}
+            pictures |= {x.name: x.picture(pair, sources, self._options.max_megapixels)[0] for x in self._methods}
         except InputError as error:
             self._failed[pair.name] = error.note
             return False
@@ -157,8 +157,8 @@ class Experiment:
         return True
 
     def _labelled(self, pair: Pair) -> list[Box]:
-        return self._classes.of_labels(cropped(self._labels.boxes[pair], self._regions.get(pair.name)))
+        return renamed(cropped(self._labels.boxes[pair], self._regions.get(pair.name)), self._classes.labelled)
 
     def _detected(self, name: str, pair: Pair) -> list[Box]:
         boxes = cropped(self._found[name].get(pair, []), self._regions.get(pair.name))
-        return self._classes.of_detections(box for box in boxes if not box.ignored)
+        return renamed((box for box in boxes if not box.ignored), self._classes.detected)

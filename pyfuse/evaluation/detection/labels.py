@@ -10,11 +10,13 @@ from typing import Any
 from xml.etree import ElementTree
 
 from pyfuse.errors import InputError
-from pyfuse.evaluation.detection.boxes import Box, Boxes, Size
+from pyfuse.evaluation.detection.boxes import Box, Boxes
 from pyfuse.evaluation.detection.classes import COCO_LISTS, ClassList
 from pyfuse.io import Pair
 from pyfuse.io.pair_names import folded
 from pyfuse.io.text import read_text
+
+type Size = tuple[int, int]  # width and height
 
 # Not classes.txt, which is likely to be the labels' list, with other numbers.
 CLASSES_FILE = "detector-classes.txt"
@@ -172,10 +174,16 @@ def _read_yolo(path: Path, classes: ClassList, size: Size, *, scored: bool = Fal
                 kind, x, y, width, height, *score = map(float, fields)
                 if max(abs(x), abs(y), width, height) > _YOLO_LIMIT:
                     raise ValueError("the box must be in fractions of the picture, from 0 to 1")
-                corner = (x - width / 2) * size.width, (y - height / 2) * size.height
-                extent = width * size.width, height * size.height
-                boxes.append(Box(_class_name(classes, kind), *corner, *extent, score=score[0] if scored else 1.0))
+                corner = (x - width / 2) * size[0], (y - height / 2) * size[1]
+                extent = width * size[0], height * size[1]
+                boxes.append(Box(_class_name(classes, kind), *corner, *extent, *score))
     return boxes
+
+
+def _check_size(size: Size, width: float | str | None, height: float | str | None) -> None:
+    """Boxes in the pixels of another resolution would silently score zero. Some tools state no size, or 0."""
+    if all(stated := (float(width or 0), float(height or 0))) and stated != size:
+        raise ValueError("labels a {:g}x{:g} picture, but the pair is {}x{}".format(*stated, *size))
 
 
 def _read_voc(path: Path, size: Size) -> list[Box]:
@@ -183,7 +191,7 @@ def _read_voc(path: Path, size: Size) -> list[Box]:
         root = ElementTree.parse(path).getroot()
         if root.tag != "annotation":
             raise ValueError(f"expected Pascal VOC's <annotation>, not <{root.tag}>")
-        size.check_stated(root.findtext("size/width"), root.findtext("size/height"))
+        _check_size(size, root.findtext("size/width"), root.findtext("size/height"))
     boxes = []
     for number, element in enumerate(root.findall("object"), 1):
         with _located(f"{path}, object {number}"):
@@ -215,7 +223,7 @@ def _read_coco_labels(path: Path, sizes: Mapping[Pair, Size], index: _PairIndex)
                 raise ValueError("an earlier image has the same id, or is named after the same pair")
             image_ids[image["id"]] = pair
             if pair:
-                sizes[pair].check_stated(image.get("width"), image.get("height"))
+                _check_size(sizes[pair], image.get("width"), image.get("height"))
                 boxes[pair] = []
     for number, entry in enumerate(annotations, 1):
         with _located(f"{path}, annotation {number}"):

@@ -1,9 +1,8 @@
 """Precision, recall and mAP. Matching boxes and averaging precision are left to pycocotools."""
 
-import copy
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from typing import Any
@@ -18,8 +17,7 @@ with needs_extra("detect", "detection"):
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
 
-_Pictures = Sequence[Sequence[Box]]
-_Matches = dict[str, Any] | None  # pycocotools' record of one class in one picture
+type _Pictures = Sequence[Sequence[Box]]
 
 
 @dataclass(frozen=True)
@@ -46,14 +44,17 @@ def score(
     with redirect_stdout(io.StringIO()):  # pycocotools narrates every step
         evaluation = COCOeval(_data_set(labels, classes), _data_set(detections, classes), "bbox")
         evaluation.params.areaRng, evaluation.params.maxDets = [[0, math.inf]], [100]
-        evaluation.evaluate()
-        ap = _average_precision(evaluation)
-        matches = np.array(evaluation.evalImgs, dtype=object).reshape(len(classes), len(labels))
-        interval = _bootstrap(evaluation, matches, resamples, seed)
+        matches = _match(evaluation)
+        ap = _average_precision(evaluation, matches)
+        # Boxes are matched within a picture, so a resample needs only a new accumulation, and that at IoU 0.5 alone.
+        evaluation.params.iouThrs = [0.5]
+        at_half = _match(evaluation) if resamples else matches
+        draws = resample_pairs(len(labels), resamples, seed)
+        means = [x.mean() for pairs in draws if (x := _average_precision(evaluation, at_half[:, pairs])).size]
     return Scores(
-        _score(matches.ravel().tolist(), ap, confidence),
-        {name: _score(matches[k].tolist(), ap[:, k : k + 1], confidence) for k, name in enumerate(classes)},
-        interval,
+        _score(matches.flat, ap, confidence),
+        {name: _score(matches[k], ap[:, k : k + 1], confidence) for k, name in enumerate(classes)},
+        np.quantile(means or [math.nan], [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2]).tolist(),
     )
 
 
@@ -80,14 +81,21 @@ def _data_set(pictures: _Pictures, classes: list[str]) -> Any:
     return coco
 
 
-def _average_precision(evaluation: Any) -> np.ndarray:
+def _match(evaluation: Any) -> np.ndarray:
+    """pycocotools' record, or None, for each class in each picture, as (classes, pictures)."""
+    evaluation.evaluate()
+    return np.array(evaluation.evalImgs, dtype=object).reshape(len(evaluation.params.catIds), -1)
+
+
+def _average_precision(evaluation: Any, matches: np.ndarray) -> np.ndarray:
     """As (IoU thresholds, classes), without the classes that have no labels."""
+    evaluation.evalImgs = matches.ravel().tolist()
     evaluation.accumulate()
     ap = evaluation.eval["precision"][..., 0, 0].mean(axis=1)
     return ap[:, ap[0] >= 0]
 
 
-def _score(matches: list[_Matches], ap: np.ndarray, confidence: float) -> Score:
+def _score(matches: Iterable[Any], ap: np.ndarray, confidence: float) -> Score:
     labelled = reported = right = 0
     for match in filter(None, matches):
         counted = (np.array(match["dtScores"]) >= confidence) & ~match["dtIgnore"][0]
@@ -96,21 +104,3 @@ def _score(matches: list[_Matches], ap: np.ndarray, confidence: float) -> Score:
         right += int(np.count_nonzero(match["dtMatches"][0][counted]))
     precision = right / reported if reported else math.nan
     return Score(labelled, precision, right / labelled, float(ap[0].mean()), float(ap.mean()))
-
-
-def _bootstrap(evaluation: Any, matches: np.ndarray, resamples: int, seed: int) -> list[float]:
-    """Boxes are matched within a picture, so a resample needs only a new accumulation of the same matches."""
-    at_half = np.frompyfunc(_at_lowest_iou, 1, 1)(matches)
-    resample = copy.copy(evaluation)
-    resample.params = copy.copy(evaluation.params)
-    resample.params.iouThrs = evaluation.params.iouThrs[:1]
-    values = []
-    for pairs in resample_pairs(matches.shape[1], resamples, seed):
-        resample.evalImgs = at_half[:, pairs].ravel().tolist()
-        if (ap := _average_precision(resample)).size:
-            values.append(ap.mean())
-    return np.quantile(values or [math.nan], [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2]).tolist()
-
-
-def _at_lowest_iou(match: _Matches) -> _Matches:
-    return match and {**match, "dtMatches": match["dtMatches"][:1], "dtIgnore": match["dtIgnore"][:1]}

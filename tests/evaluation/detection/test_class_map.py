@@ -2,7 +2,7 @@ import pytest
 
 from pyfuse.errors import InputError
 from pyfuse.evaluation.detection.boxes import Box
-from pyfuse.evaluation.detection.classes import map_classes
+from pyfuse.evaluation.detection.classes import map_classes, renamed
 
 KNOWN = ["person", "car", "truck", "traffic light"]
 
@@ -15,7 +15,8 @@ def test_synonyms_match_and_the_rest_are_named():
     classes = map_classes(boxes("People", "Lamp", "cone", "cone"), KNOWN)
     assert classes.detected == {"person": "people", "traffic light": "lamp"}
     assert classes.unmapped == {"cone": 2}
-    assert classes.of_labels(boxes("cone", "Lamp")) == classes.of_detections(boxes("car", "Traffic_Light"))
+    assert renamed(boxes("cone", "Lamp"), classes.labelled) == boxes("lamp")
+    assert renamed(boxes("car", "Traffic_Light"), classes.detected) == boxes("lamp")
 
 
 def test_equal_name_goes_before_a_synonym():
@@ -39,4 +40,4 @@ def test_mistakes(rules, message):
 
 def test_accents_match_however_they_are_stored():
     classes = map_classes([Box("ve\u0301lo", 0, 0, 1, 1)], ["V\u00e9lo"])
-    assert [box.name for box in classes.of_detections([Box("V\u00e9lo", 0, 0, 1, 1)])] == ["v\u00e9lo"]
+    assert renamed(boxes("V\u00e9lo"), classes.detected) == boxes("v\u00e9lo")

@@ -5,7 +5,6 @@ import pytest
 from PIL import Image
 
 from pyfuse.errors import InputError
-from pyfuse.evaluation.detection.boxes import Size
 from pyfuse.evaluation.detection.detector import Detector
 from pyfuse.evaluation.detection.labels import read_labels
 from pyfuse.evaluation.detection.scoring import score
@@ -16,7 +15,7 @@ def test_default_detector_finds_the_labelled_people(data):
     root = data / "detection"
     (pair,) = (pair for pair in find_pairs(root).pairs if pair.name == "llvip_010007")
     picture = np.asarray(Image.open(pair.ir))
-    labels = read_labels(root / "voc", {pair: Size(1280, 1024)}).boxes[pair]
+    labels = read_labels(root / "voc", {pair: (1280, 1024)}).boxes[pair]
     found = Detector("facebook/detr-resnet-50", "cpu")(picture)
     assert score([labels], [found], resamples=0).overall.ap50 > 0.7
 

@@ -10,12 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pyfuse.errors import InputError
-from pyfuse.evaluation.detection.boxes import Box, Size
+from pyfuse.evaluation.detection.boxes import Box
 from pyfuse.evaluation.detection.labels import Annotations, read_labels, read_predictions
 from pyfuse.io import Pair
 
 PAIR = Pair("a", Path("ir/a.png"), Path("vi/a.png"))
-SIZES = {PAIR: Size(256, 128)}  # powers of two, so that YOLO's fractions are exact
+SIZES = {PAIR: (256, 128)}  # powers of two, so that YOLO's fractions are exact
 CLASSES = ["person", "vélo", "信号 灯", "R&D <van>"]
 FORMS = ["yolo/a.txt", "voc/a.xml", "coco.json", "found/a.txt", "found.json"]
 

@@ -4,12 +4,12 @@ from pathlib import Path
 import pytest
 
 from pyfuse.errors import InputError
-from pyfuse.evaluation.detection.boxes import Box, Size
+from pyfuse.evaluation.detection.boxes import Box
 from pyfuse.evaluation.detection.labels import read_labels, read_predictions
 from pyfuse.io import Pair, find_pairs
 
 STREET, EMPTY, UNLABELLED = (Pair(f"test/00{n}", Path(f"ir_00{n}.png"), Path(f"vi_00{n}.png")) for n in (1, 2, 3))
-SIZES = dict.fromkeys((STREET, EMPTY, UNLABELLED), Size(200, 80))
+SIZES = dict.fromkeys((STREET, EMPTY, UNLABELLED), (200, 80))
 BOXES = {STREET: [Box("person", 25, 10, 50, 20), Box("vélo", 100, 0, 100, 80)], EMPTY: []}
 
 
@@ -76,7 +76,7 @@ def test_a_legacy_code_page_is_named(write):
 
 def test_published_voc_agrees_with_its_yolo_conversion(data):
     root = data / "detection"
-    sizes = {pair: Size(1280, 1024) for pair in find_pairs(root).pairs if pair.name.startswith("llvip")}
+    sizes = {pair: (1280, 1024) for pair in find_pairs(root).pairs if pair.name.startswith("llvip")}
     from_voc, from_yolo = (read_labels(root / form, sizes).boxes for form in ("voc", "labels"))
     assert len(from_voc) == 5
     for pair, boxes in from_voc.items():
