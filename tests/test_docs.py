@@ -29,14 +29,18 @@ EXAMPLES = {
 }
 
 
+@pytest.fixture(scope="module")
+def scene():
+    return night_scene()
+
+
 @pytest.fixture
-def names(tmp_path, monkeypatch, unregister):
+def names(scene, tmp_path, monkeypatch, unregister):
     """Makes the files, and gives the variables that the examples leave to the reader."""
     monkeypatch.chdir(tmp_path)
     brief = partial(briefly, pyfuse.train)
     for module in (pyfuse, pyfuse.training):
         monkeypatch.setattr(module, "train", brief)
-    scene = night_scene()
     Image.fromarray(scene.ir).save("ir.tiff")
     Image.fromarray(scene.vi).save("vi.jpg")
     ir, vi = scene.ir[::2, ::2], scene.vi[::2, ::2]
