@@ -76,3 +76,17 @@ def test_an_unpaired_file_is_named_as_plain_text(run):
     status, output, _ = run("--steps", "1")
     assert status == 0
     assert r"Left out: hot/[red]x\x1b[2J.png" in output
+
+
+def test_a_users_model_and_loss_train_fine_tune_and_fuse(run):
+    code = Path(__file__).parents[1] / "training/own_code.py"
+    Path("tiny.toml").write_text(TINY.replace("width = 4\ndepth = 1", "width = 3"))
+    own = ["-m", f"{code}:Net", "--loss", f"{code}:loss", "--black-hot"]
+    status, output, errors = run(*own)
+    assert (status, errors) == (0, [])
+    assert output.split()[-2:] == ["--weights", "run/best.safetensors"]
+    assert "has changed" in run(*own[:-1])[2][0]
+    assert run(*own, "-o", "tuned", "--weights", "run/last.safetensors", "--lr", "1e-6")[0] == 0
+    first, tuned = (pyfuse.load_model(own[1], f"{name}/last.safetensors").head.weight for name in ("run", "tuned"))
+    assert first.shape[1] == 3
+    assert 0 < (first - tuned).abs().max() < 1e-4

@@ -9,7 +9,7 @@ from pyfuse.errors import InputError
 from pyfuse.io import find_pairs, luma, read_infrared, read_visible
 from pyfuse.losses import saliency
 from pyfuse.training.config import load_config
-from pyfuse.training.data import split_data
+from pyfuse.training.data import overlap, split_data
 from pyfuse.training.sampler import PairStore, Place, Sampler
 
 
@@ -110,3 +110,33 @@ def test_zoomed_crops_run_from_close_ups_to_the_whole_height(tmp_path):
     rows_spanned = (ir[:, 0, -1, 0] - ir[:, 0, 0, 0]) * 255 / 3
     assert torch.equal(ir, vi)
     assert rows_spanned.min() < 10 < 68 < rows_spanned.max()
+
+
+def test_pairs_are_read_as_fuse_reads_them(tmp_path, scene):
+    ir, vi, _ = scene(0)
+    for name, pixels in {"two/IR1.png": ir[::2, ::2], "two/VIS1.png": vi, "one/1.png": np.dstack([vi, ir])}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        Image.fromarray(pixels).save(tmp_path / name)
+    assert sampler_of(tmp_path / "two")[1][0][0].shape == (2, 40, 48)
+    planes, _ = sampler_of(tmp_path / "one", thermal_alpha=True, black_hot=True)[1][0]
+    assert np.array_equal(planes[0], (255 - ir).astype(np.uint16) * 257)
+
+
+def test_only_the_overlap_is_trained_on(tmp_path):
+    Image.new("L", (48, 40), 255).save(tmp_path / "IR1.png")
+    Image.new("L", (48, 40), 51).save(tmp_path / "VIS1.png")
+
+    def shift(ir, shape):
+        coverage = torch.nn.functional.pad(torch.ones(1, 1, 35, 41), (7, 0, 0, 5))
+        return ir * coverage, coverage
+
+    planes, _ = sampler_of(tmp_path, alignment=shift)[1][0]
+    assert planes.shape == (2, 35, 41)
+    assert planes[0].min() == 65535
+
+
+def test_the_overlap_of_a_turned_picture_is_large_and_wholly_covered():
+    covered = np.array(Image.new("1", (200, 150), 1).rotate(8, translate=(20, -10)))
+    inside = covered[overlap(covered)]
+    assert inside.all()
+    assert inside.size > 0.75 * covered.sum()

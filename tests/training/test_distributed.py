@@ -2,36 +2,51 @@ import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 import pyfuse
+from tests.training import own_code
 
-SHARED = "batch = 2\nlog_every = 1\ntensorboard = false\ndevice = 'cpu'\n"
-TINY = "preset = 'plain'\nsteps = 4\ncrop = 16\noptions = {width = 4, depth = 1}\n"
-CONFIGS = {
-    "plain": TINY,
-    "default": "steps = 4\noptions = {width = 4, depth = 1}",
-    "bcmfifuse": TINY + "weights = {triplet = 1, reconstruction = 5}",
-    "gan": "steps = 2\npreset = 'gan-luma'\noptions = {width = 2}",
+SHARED = {"batch": 2, "log_every": 1, "tensorboard": False, "device": "cpu"}
+TINY = {"preset": "plain", "steps": 4, "crop": 16, "options": {"width": 4, "depth": 1}}
+OWN = {"model": f"{own_code.__file__}:Net", "loss": f"{own_code.__file__}:loss", "steps": 4, "crop": 16}
+RECIPES = {
+    "plain": TINY | {"accumulate": 2},
+    "default": {"steps": 4, "options": TINY["options"]},
+    "bcmfifuse": TINY | {"weights": {"triplet": 1, "reconstruction": 5}},
+    "gan": {"steps": 2, "preset": "gan-luma", "options": {"width": 2}},
+    "own": OWN,
 }
+
+# One launch serves every recipe, since starting the processes takes longer than these runs.
+TRAINS = """
+import ast, sys
+from pyfuse import train
+from pyfuse.distributed import join_cluster
+
+with join_cluster():
+    for name, settings in ast.literal_eval(sys.argv[3]).items():
+        train(sys.argv[1], output=f"{sys.argv[2]}/{name}", **settings)
+"""
 
 # Copies a run's folder half way through, and then resumes the copy.
 RESUMES_A_COPY = """
-import shutil, sys
+import ast, shutil, sys
 import torch.distributed
 from pyfuse import train
 
-data, config, whole, copy = sys.argv[1:]
-
 def copy_half_way(line):
     if line.startswith("step 2/"):
-        shutil.copytree(whole, copy)
+        shutil.copytree(whole, whole + "-copy")
 
 torch.distributed.init_process_group("gloo")
-train(data, output=whole, config=config, save_every=2, report=copy_half_way)
-train(data, output=copy, config=config)
+for name, settings in ast.literal_eval(sys.argv[3]).items():
+    whole = f"{sys.argv[2]}/{name}"
+    train(sys.argv[1], output=whole, save_every=2, report=copy_half_way, **settings)
+    train(sys.argv[1], output=whole + "-copy", **settings)
 torch.distributed.destroy_process_group()
 """
 
@@ -45,7 +60,9 @@ def one_thread():
     torch.set_num_threads(threads)
 
 
-def torchrun(processes, *arguments):
+def torchrun(processes, script, data, folder, names):
+    Path(folder, "script.py").write_text(script)
+    arguments = [folder / "script.py", data, folder, repr({name: SHARED | RECIPES[name] for name in names})]
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
@@ -56,29 +73,26 @@ def torchrun(processes, *arguments):
     return result.stdout
 
 
-@pytest.mark.parametrize(("model", "accumulate"), [("bcmfifuse", 1), ("gan", 1), ("default", 1), ("plain", 2)])
-def test_two_processes_match_one_that_accumulates_their_batches(
-    model, accumulate, tmp_path, large_pairs, table, one_thread
-):
-    config = tmp_path / "run.toml"
-    config.write_text(SHARED + CONFIGS[model])
-    arguments = [large_pairs, "-o", tmp_path / "two", "--config", config, f"--accumulate={accumulate}"]
-    assert torchrun(2, "-m", "pyfuse", "train", *arguments).count("Finished") == 1
-    pyfuse.train(large_pairs, output=tmp_path / "one", config=config, accumulate=2 * accumulate)
-
-    for two, one in zip(table(tmp_path / "two/train.csv"), table(tmp_path / "one/train.csv"), strict=True):
-        assert two == pytest.approx(one, rel=1e-4)
-    # Parameters only: batch norm's running statistics come from the first process's batches.
-    two, one = (
-        dict(pyfuse.load_model(tmp_path / run / "last.safetensors").named_parameters()) for run in ("two", "one")
-    )
-    # Two gradients add alike in any order, but four do not.
-    torch.testing.assert_close(two, one, rtol=0, atol=0 if accumulate == 1 else 2e-5)
+def test_two_processes_match_one_that_accumulates_their_batches(tmp_path, large_pairs, table, one_thread):
+    assert torchrun(2, TRAINS, large_pairs, tmp_path, RECIPES).count("Finished") == len(RECIPES)
+    for name, recipe in RECIPES.items():
+        accumulate, folders = recipe.get("accumulate", 1), (tmp_path / name, tmp_path / f"{name}-alone")
+        pyfuse.train(large_pairs, output=folders[1], **SHARED | recipe | {"accumulate": 2 * accumulate})
+        for two, one in zip(*(table(folder / "train.csv") for folder in folders), strict=True):
+            assert two == pytest.approx(one, rel=1e-4), name
+        # Parameters only: batch norm's running statistics come from the first process's batches.
+        code = [recipe["model"]] if "model" in recipe else []
+        two, one = (
+            dict(pyfuse.load_model(*code, folder / "last.safetensors").named_parameters()) for folder in folders
+        )
+        # Two gradients add alike in any order, but four do not.
+        torch.testing.assert_close(two, one, rtol=0, atol=0 if accumulate == 1 else 2e-5)
 
 
 def test_three_processes_resume_bit_for_bit(tmp_path, pairs, tensor_bytes):
-    script, config, whole, copy = (tmp_path / name for name in ("script.py", "run.toml", "whole", "copy"))
-    script.write_text(RESUMES_A_COPY)
-    config.write_text(SHARED + CONFIGS["bcmfifuse"])
-    assert "Resuming at step 2 of 4" in torchrun(3, script, pairs, config, whole, copy)
-    assert tensor_bytes(copy / "last.safetensors") == tensor_bytes(whole / "last.safetensors")
+    names = ["bcmfifuse", "own"]
+    assert torchrun(3, RESUMES_A_COPY, pairs, tmp_path, names).count("Resuming at step 2 of 4") == 2
+    for name in names:
+        assert tensor_bytes(tmp_path / f"{name}-copy/last.safetensors") == tensor_bytes(
+            tmp_path / name / "last.safetensors"
+        )
