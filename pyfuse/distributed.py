@@ -21,8 +21,9 @@ _EXIT_TIMEOUT = timedelta(days=20)  # if a rank dies, torchrun ends the wait
 class Cluster:
     """This process's `rank` among the `size` processes of a job. The default is a job of one.
 
-    `gather`, `from_leader` and `on_every_rank` need the process group of `join_cluster`, and every rank must call them
-    in the same order. A `PyfuseError` or `OSError` on one rank is raised on all, so that none is left waiting.
+    `gather`, `from_leader`, `on_every_rank`, `mean` and `replicate` need the process group of `join_cluster`, and every
+    rank must call them in the same order. In the first three, a `PyfuseError` or `OSError` on one rank is raised on
+    all, so that none is left waiting.
 
     >>> Cluster(rank=1, size=3).share("abcdef")
     ['b', 'e']
@@ -101,6 +102,46 @@ class Cluster:
         own: list[T] = []
         self.gather(lambda: own.append(work()))
         return own[0]
+
+    def mean(self, values: "torch.Tensor") -> "torch.Tensor":
+        """The mean of every rank's `values`, which it may overwrite.
+
+        >>> import torch
+        >>> Cluster().mean(torch.ones(2))
+        tensor([1., 1.])
+        """
+        if self.size == 1:
+            return values
+        import torch.distributed as dist
+
+        dist.all_reduce(values)
+        return values / self.size
+
+    def replicate(self, module: "torch.nn.Module", find_unused: bool = False) -> "torch.nn.Module":
+        """The module under DDP, with gradients that repeat bit for bit. In a job of one it is the module itself.
+
+        >>> import torch
+        >>> Cluster().replicate(torch.nn.ReLU())
+        ReLU()
+        """
+        if self.size == 1:
+            return module
+        import torch.distributed as dist
+        from torch import Tensor, futures, nn
+
+        # An all-reduce adds in an order that depends on the buckets' layout, and DDP changes that after its first
+        # step, so a resumed run would differ in the last bit. So each bucket is gathered whole.
+        def mean_in_rank_order(size: int, bucket: dist.GradBucket) -> futures.Future[Tensor]:
+            def mean(gathered: futures.Future[Any]) -> Tensor:
+                gathered.wait()  # raises if a process has gone
+                return sum(grads[1:], grads[0]) / size
+
+            grads = [bucket.buffer().new_empty(bucket.buffer().shape) for _ in range(size)]
+            return dist.all_gather(grads, bucket.buffer(), async_op=True).get_future().then(mean)
+
+        replica = nn.parallel.DistributedDataParallel(module, find_unused_parameters=find_unused)
+        replica.register_comm_hook(self.size, mean_in_rank_order)
+        return replica
 
     def wait_before_exit(self) -> None:
         """Waits until all ranks get here, since torchrun kills the rest once one exits with an error status.

@@ -3,8 +3,7 @@
 import inspect
 import os
 import tomllib
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from dataclasses import fields
 from difflib import get_close_matches
 from pathlib import Path
@@ -28,15 +27,6 @@ Probability = Annotated[float, Field(ge=0, le=1)]
 # A resumed run may change these. The pairs' checksums notice any effect of the pair options.
 _PAIR_OPTIONS = {field.name for field in fields(PairOptions)}
 _OPERATIONAL = {"preset", "device", "cache_mb", "workers", "log_every", "save_every", "tensorboard", *_PAIR_OPTIONS}
-_REQUIREMENTS = {  # by pydantic's type of error, where its own words are a programmer's
-    "int_type": "must be a whole number",
-    "float_type": "must be a finite number",
-    "finite_number": "must be a finite number",
-    "bool_type": "must be true or false",
-    "dict_type": "must be a table",
-    "greater_than": "must be above 0",
-    "less_than_equal": "is a probability, so must be at most 1",
-}
 
 
 class Config(BaseModel):
@@ -71,11 +61,11 @@ class Config(BaseModel):
     seed: Count = 0
     validate_every: PositiveInt = 250
 
-    window: Annotated[tuple[float, float], Field(strict=False)] | None = None
+    window: Annotated[tuple[float, ...], Field(strict=False)] | None = None
     black_hot: bool = False
     false_colour: bool = False
     thermal_alpha: bool = False
-    align: bool = False
+    align: Any = False
     alignment: Any = None
     stretch: bool = False
     max_megapixels: Annotated[float, Field(gt=0, allow_inf_nan=True)] = MAX_MEGAPIXELS
@@ -117,10 +107,6 @@ _DEFAULT: Settings = {
     "steps": 4000,
     "validate_every": 1000,
 }
-
-_LITE = overlaid(_DEFAULT, {"options": {"shrink": 4}, "crop": 128, "batch": 6, "weights": {"vif": 0.8}})
-
-_PLAIN: Settings = {"weights": {"intensity": 20, "signed_detail": 50, "ssim": 1}, "augment": {"flip": 0.5}}
 
 _PLAIN_ADAM: Settings = {"steps": 0, "learning_rate": 1e-4, "schedule": "constant", "clip": 0}
 
@@ -164,7 +150,6 @@ _GAN_WARM_UP: Settings = {
 }
 
 _GAN = overlaid(_LUMA_GAN, {"options": {"channels": 3}})
-
 _ONE_BRANCH = {"two_branches": False, "interaction": False}
 _GAN_ABLATIONS: dict[str, Settings] = {  # table 7
     "none": {"options": _ONE_BRANCH, "discriminator": "visible"},
@@ -175,8 +160,8 @@ _GAN_ABLATIONS: dict[str, Settings] = {  # table 7
 
 PRESETS: dict[str, Settings] = {
     "default": _DEFAULT,
-    "lite": _LITE,
-    "plain": _PLAIN,
+    "lite": overlaid(_DEFAULT, {"options": {"shrink": 4}, "crop": 128, "batch": 6, "weights": {"vif": 0.8}}),
+    "plain": {"weights": {"intensity": 20, "signed_detail": 50, "ssim": 1}, "augment": {"flip": 0.5}},
     "bcmfifuse-paper": _BCMFIFUSE,
     **{f"bcmfifuse-{name}": overlaid(_BCMFIFUSE, changes) for name, changes in _BCMFIFUSE_ABLATIONS.items()},
     "gan-warm-up": _GAN_WARM_UP,
@@ -221,9 +206,7 @@ def checked(settings: Settings) -> Settings:
     """Raises InputError for a setting that is wrong whatever the others are."""
     for name in settings:
         _check_name("setting", name, SETTINGS)
-    with _naming_the_setting():
-        config = Config(**settings)
-    _check_name("preset", config.preset, PRESETS)
+    _check_name("preset", _validated(Config, settings).preset, PRESETS)
     if settings.get("steps") and settings.get("epochs"):
         raise InputError("steps and epochs are both set; give one")
     return settings
@@ -248,8 +231,7 @@ def _check_together(config: Config, own_model: bool, own_loss: bool) -> None:
         parameters = inspect.signature(ARCHITECTURES[config.architecture]).parameters
         for name, value in config.options.items():
             _check_name(f"{config.architecture} option", name, parameters)
-            with _naming_the_setting("options", name):
-                TypeAdapter(parameters[name].annotation).validate_python(value, strict=True)
+            _validated(Annotated[parameters[name].annotation, Field(strict=True)], value, "options", name)
     for name in config.augment:
         _check_name("augmentation", name, AUGMENTATIONS)
     if not config.steps and not config.epochs:
@@ -276,13 +258,11 @@ def _check_name(what: str, name: str, known: Collection[str]) -> None:
         raise InputError(f"unknown {what} {name!r}; {hint}")
 
 
-@contextmanager
-def _naming_the_setting(*table: str) -> Iterator[None]:
+def _validated(kind: Any, value: Any, *table: str) -> Any:
+    """pydantic's check, with its first complaint on one line."""
     try:
-        yield
+        return TypeAdapter(kind).validate_python(value)
     except ValidationError as invalid:
         error = invalid.errors()[0]
         name = ".".join(map(str, (*table, *error["loc"])))
-        _, should, requirement = error["msg"].partition("should ")
-        wording = _REQUIREMENTS.get(error["type"], f"must {requirement}" if should else "must be complete")
-        raise InputError(f"{name} {wording}, not {error['input']!r}") from None
+        raise InputError(f"{name} {error['msg'].replace('Input should', 'must')}, not {error['input']!r}") from None

@@ -1,46 +1,39 @@
-"""Chooses the pairs to train on and to validate on, from folders or a Dataset, and reads them as planes."""
+"""Chooses the pairs to train on and to validate on, from folders or a Dataset."""
 
 import os
 import re
 import zlib
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Sequence, Sized
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from pyfuse.alignment import PairOptions, read_registered
 from pyfuse.errors import InputError
-from pyfuse.io import Pair, find_pairs, luma
-from pyfuse.io.picture import to_unit
+from pyfuse.io import Pair, find_pairs
 from pyfuse.training.config import Config
 
-WHITE = np.iinfo(np.uint16).max
-"""Files are held as uint16: 8-bit values stay exact, and luma and raw thermal data keep their fine steps."""
 SCENE_GAP = 20
 """Frame numbers this close count as one scene."""
 _LARGEST_SHARE = 5  # validation takes at most one pair in this many
 _FRAME = re.compile(r"(.*?)(\d+)[^\d/]*")
-_OVERSHOOT = 1e-3  # of 0-1, which a Dataset's own arithmetic may cause
+
+
+class Item(NamedTuple):
+    """A pair that a Dataset gives. It may differ at each reading."""
+
+    name: str
+    dataset: Any
+    position: int
 
 
 class Split(NamedTuple):
-    """The first `training` pairs are trained on, and the rest validate."""
-
-    names: list[str]
-    """As the run's record lists the pairs."""
-    subjects: Sequence[str | Path]
-    """As errors name them."""
-    training: int
-    read: Callable[[int, int], np.ndarray]
-    """From a pair's index and C, its (1 + C, H, W) planes, infrared first: uint16, or float32 on 0-1."""
-    from_files: bool
-    """A Dataset's items may differ at each reading, and so are never cached."""
+    training: Sequence[Pair | Item]
+    validation: Sequence[Pair | Item]
     problems: Sequence[str] = ()
+    """The files that were left out, and why."""
 
 
 def split_data(data: Any, vi: str | os.PathLike[str] | None, validation: Any, config: Config) -> Split:
@@ -48,27 +41,20 @@ def split_data(data: Any, vi: str | os.PathLike[str] | None, validation: Any, co
     if isinstance(data, str | os.PathLike):
         if validation is not None:
             raise InputError("validation goes with a Dataset", remedy="beside folders, put the pairs in a val split")
-        training, held_out, problems = split_pairs(data, vi, config.validation_pairs, config.thermal_alpha)
-        pairs = training + held_out
-        read = partial(_read_files, pairs, config.pair_options())
-        return Split([pair.name for pair in pairs], [pair.ir for pair in pairs], len(training), read, True, problems)
-    if vi is not None or config.pair_options() != PairOptions():
-        raise InputError(
-            "a Dataset gives both pictures as they are to be used, so vi and the pair options do not apply"
-        )
+        return split_pairs(data, vi, config.validation_pairs, config.thermal_alpha)
+    if vi is not None:
+        raise InputError("a Dataset gives both pictures, so vi does not apply")
     items = _items("data", data)
-    if validation is None:
-        count = len(items) - min(config.validation_pairs, len(items) // _LARGEST_SHARE)
-    else:
-        count, items = len(items), items + _spread(_items("validation", validation), config.validation_pairs)
-    names = [name for name, *_ in items]
-    return Split(names, names, count, partial(_read_item, items), False)
+    if validation is not None:
+        return Split(items, _spread(_items("validation", validation), config.validation_pairs))
+    count = len(items) - min(config.validation_pairs, len(items) // _LARGEST_SHARE)
+    return Split(items[:count], items[count:])
 
 
 def split_pairs(
     data: str | os.PathLike[str], vi: str | os.PathLike[str] | None, validation_pairs: int, thermal_alpha: bool = False
-) -> tuple[list[Pair], list[Pair], Sequence[str]]:
-    """Training pairs, validation pairs (the data set's own split, or else held-out scenes), and what was left out."""
+) -> Split:
+    """Validates on the data set's own split, or else on held-out scenes."""
     for folder in filter(None, (data, vi)):
         # Three levels reach from test/msrs/ir up to the split; a folder above them is no part of the data set.
         if {"test", "testing"} & {part.lower() for part in Path(folder).resolve().parts[-3:]}:
@@ -83,7 +69,7 @@ def split_pairs(
     if not held_out:
         held_out = hold_out(training, validation_pairs)
         training = sorted(set(training) - set(held_out))
-    return training, _spread(held_out, validation_pairs), found.problems
+    return Split(training, _spread(held_out, validation_pairs), found.problems)
 
 
 def hold_out(pairs: list[Pair], wanted: int) -> list[Pair]:
@@ -120,73 +106,15 @@ def scenes(pairs: list[Pair]) -> list[list[Pair]]:
     return groups
 
 
-def _spread(items: list[Any], most: int) -> list[Any]:
+def _spread[T](items: list[T], most: int) -> list[T]:
     count = min(most, len(items))
     return [items[index * len(items) // count] for index in range(count)]
 
 
-def _read_files(pairs: list[Pair], options: PairOptions, index: int, channels: int) -> np.ndarray:
-    _, ir, vi, coverage = read_registered(pairs[index].ir, pairs[index].vi, options)
-    if coverage is not None:
-        inside = overlap(coverage > 1 - _OVERSHOOT)
-        ir, vi = ir[inside], vi[inside]
-        if not ir.size:
-            raise InputError("does not overlap its visible picture", subject=pairs[index].ir)
-    return np.rint(_planes(ir, to_unit(vi), channels) * WHITE).astype(np.uint16, order="C")
-
-
-def overlap(covered: np.ndarray) -> tuple[slice, slice]:
-    """A large rectangle inside a convex (H, W) mask, found by trimming the least covered side until all are whole."""
-    top, left, (bottom, right) = 0, 0, covered.shape
-    while (part := covered[top:bottom, left:right]).size:
-        shares = [side.mean() for side in (part[0], part[-1], part[:, 0], part[:, -1])]
-        if min(shares) == 1:
-            break
-        worst = shares.index(min(shares))
-        top, bottom, left, right = top + (worst == 0), bottom - (worst == 1), left + (worst == 2), right - (worst == 3)
-    return slice(top, bottom), slice(left, right)
-
-
-def _items(name: str, dataset: Any) -> list[tuple[str, Any, int]]:
+def _items(name: str, dataset: Any) -> list[Item]:
     if isinstance(dataset, DataLoader | IterableDataset | str | os.PathLike) or not isinstance(dataset, Sized):
         cause = f"a {type(dataset).__name__} has no numbered pairs, which shuffling and resuming need"
         raise InputError(cause, subject=name, remedy="give a loader's .dataset, or a list of (ir, vi)")
     if not len(dataset):
         raise InputError("is empty", subject=name)
-    return [(f"{name}[{index}]", dataset, index) for index in range(len(dataset))]
-
-
-def _read_item(items: list[tuple[str, Any, int]], index: int, channels: int) -> np.ndarray:
-    name, dataset, position = items[index]
-    item = dataset[position]
-    if not isinstance(item, tuple | list) or len(item) != 2:
-        raise InputError("must be a pair (ir, vi) of tensors or arrays, and nothing more", subject=name)
-    ir, vi = _unit_image(item[0], f"{name}'s ir"), _unit_image(item[1], f"{name}'s vi")
-    if ir.ndim == 3 and not (ir == ir[..., :1]).all():
-        raise InputError("its infrared is in colour", subject=name, remedy="give (ir, vi) in that order")
-    if ir.shape[:2] != vi.shape[:2]:
-        raise InputError(f"ir is {ir.shape[1]}x{ir.shape[0]} but vi is {vi.shape[1]}x{vi.shape[0]}", subject=name)
-    return _planes(ir[..., 0] if ir.ndim == 3 else ir, vi, channels)
-
-
-def _unit_image(image: Any, name: str) -> np.ndarray:
-    """float32 (H, W) or (H, W, 3) on 0-1, from either order of axes."""
-    if isinstance(image, torch.Tensor):
-        image = (image.float() if image.is_floating_point() else image).numpy(force=True)
-    pixels = np.asarray(image)
-    if pixels.ndim == 3 and pixels.shape[0] in (1, 3):
-        pixels = np.moveaxis(pixels, 0, 2)
-    if pixels.ndim < 2 or pixels.shape[2:] not in ((), (1,), (3,)):
-        raise InputError(f"must be (H, W), (C, H, W) or (H, W, C) with C 1 or 3, not {np.shape(image)}", subject=name)
-    if pixels.dtype.kind != "f" and pixels.dtype not in (np.uint8, np.uint16):
-        raise InputError(f"must be uint8, uint16 or floats, not {pixels.dtype}", subject=name)
-    unit = to_unit(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
-    if not -_OVERSHOOT <= unit.min() <= unit.max() <= 1 + _OVERSHOOT:
-        raise InputError(f"floats must lie in 0-1, not from {unit.min():g} to {unit.max():g}", subject=name)
-    return unit.clip(0, 1)
-
-
-def _planes(ir: np.ndarray, vi: np.ndarray, channels: int) -> np.ndarray:
-    if vi.ndim == 2:
-        return np.stack([ir, *[vi] * channels])
-    return np.stack([ir, luma(vi)] if channels == 1 else [ir, *np.moveaxis(vi, 2, 0)])
+    return [Item(f"{name}[{index}]", dataset, index) for index in range(len(dataset))]

@@ -12,14 +12,17 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from pyfuse.distributed import Cluster
 from pyfuse.errors import InputError
 from pyfuse.models import save_model, spec_of
 from pyfuse.models.checkpoint import TRAINER_PREFIX
 from pyfuse.training.config import Config
-from pyfuse.training.sampler import Place, Sampler, seed_global_generators, unpack
+from pyfuse.training.repeatable import seed_global_generators
+from pyfuse.training.sampler import Place, Sampler
 from pyfuse.training.soap import by_matrix_shape
+from pyfuse.training.store import unpack
 from pyfuse.training.terms import MODEL_TERMS
 from pyfuse.training.updater import NonFiniteError, Updater, check_finite
 
@@ -30,19 +33,21 @@ _SHOWN_WIDTH = 400
 class Learner:
     """The last of the `updaters` trains the fusion model."""
 
-    def __init__(
-        self, updaters: list[Updater], sampler: Sampler, config: Config, cluster: Cluster, device: torch.device
-    ) -> None:
-        self._updaters, self._sampler, self._config = updaters, sampler, config
-        self._cluster, self._device = cluster, device
-        self._objective: Any = updaters[-1].objective
-        self.model: nn.Module = self._objective.model
-        self.held_out = range(sampler.store.split.training, len(sampler.store.split.names))
+    def __init__(self, updaters: list[Updater], sampler: Sampler, config: Config, cluster: Cluster) -> None:
+        self._updaters, self._sampler, self.config, self.cluster = updaters, sampler, config, cluster
+        self._objective, self._device = updaters[-1].objective, updaters[-1].parameters[0].device
+        self.held_out = range(sampler.store.training, len(sampler.store.pairs))
         self._batches_per_update = cluster.size * config.accumulate
-        self.step = 0
+        self.step, self.seconds = 0, 0.0
+        self.best: float | None = None
+        """The lowest validation loss so far."""
         self.steps = config.steps or math.ceil(
             config.epochs * sampler.epoch_size / (config.batch * self._batches_per_update)
         )
+        scheduler = updaters[-1].scheduler
+        self.plateau = scheduler if isinstance(scheduler, ReduceLROnPlateau) else None
+        if self.plateau and (not self.held_out or self.plateau.mode != "min"):
+            raise InputError("ReduceLROnPlateau follows the validation loss, so it needs validation pairs and mode min")
         # Packing now also finds what cannot be saved, before any work is lost.
         self._masks = {name for name, x in self._packed()[0].items() if x.isinf().any()}
 
@@ -54,9 +59,8 @@ class Learner:
                 logged: dict[str, float] = {}
                 for updater in self._updaters:
                     for _ in range(updater.objective.repeats):
-                        terms, more = updater.update(
-                            list(islice(draws, self._config.accumulate)), self.step, self.steps
-                        )
+                        batches = list(islice(draws, self.config.accumulate))
+                        terms, more = updater.update(batches, self.step, self.steps)
                     logged |= terms
                 yield {"loss": self._total(terms), **logged, **more}
 
@@ -65,7 +69,7 @@ class Learner:
         """The mean loss and terms on whole pairs, and a uint8 RGB sheet with rows of infrared, visible and fused."""
         shown = indices[:: -(-len(indices) // _SHOWN_PAIRS)]
         # A user's model may need sides that its stride divides.
-        stride = 1 if self._config.architecture in MODEL_TERMS else spec_of(self.model).stride
+        stride = 1 if self.config.architecture in MODEL_TERMS else spec_of(self._objective.model).stride
         scores, rows = [], []
         with ExitStack() as undo:
             set_training(self._objective, False, undo)
@@ -82,18 +86,17 @@ class Learner:
         check_finite(means, "term in validation")
         return {"loss": self._total(means), **means}, torch.cat(rows).clamp(0, 1).mul(255).round().byte().numpy()
 
-    def save(self, path: Path, notes: dict[str, Any], resumable: bool) -> None:
+    def save(self, path: Path, resumable: bool) -> None:
         tensors, layout = self._packed()
         for name, x in tensors.items():
             if name not in self._masks and not x.isfinite().all():
                 raise NonFiniteError(f"{name.partition('/')[2]} is not finite")
-        notes = {"step": self.step, "settings": self._config.recipe(), **notes}
-        save_model(
-            self.model, path, notes | ({"optimisers": layout} if resumable else {}), tensors if resumable else None
-        )
+        notes = {"step": self.step, "settings": self.config.recipe(), "seconds": self.seconds}
+        own = {"best_validation_loss": self.best, "optimisers": layout} if resumable else {"validation_loss": self.best}
+        save_model(self._objective.model, path, notes | own, tensors if resumable else None)
 
     def restore(self, notes: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-        self.step = notes["step"]
+        self.step, self.seconds, self.best = notes["step"], notes["seconds"], notes["best_validation_loss"]
         tensors = _under(TRAINER_PREFIX, tensors)
         for index, updater in enumerate(self._updaters):
             updater.objective.load_state_dict(_under(f"{index}/networks/", tensors))
@@ -102,7 +105,7 @@ class Learner:
             if "optimisers" in notes:
                 state = _unpacked(notes["optimisers"][index], tensors)
             else:
-                state = _from_flat_vector(updater, _under(f"{index}/{self._config.optimiser}/", tensors))
+                state = _from_flat_vector(updater, _under(f"{index}/{self.config.optimiser}/", tensors))
             updater.optimiser.load_state_dict(state["optimiser"])
             for parameter, moments in updater.optimiser.state.items():  # fused kernels assume the parameter's layout
                 for name, x in moments.items():
@@ -112,7 +115,7 @@ class Learner:
                 updater.scheduler.load_state_dict(state["scheduler"])
 
     def _total(self, terms: dict[str, float]) -> float:
-        return sum(self._config.weights.get(name, 1) * value for name, value in terms.items())
+        return sum(self.config.weights.get(name, 1) * value for name, value in terms.items())
 
     def _packed(self) -> tuple[dict[str, Tensor], list[Any]]:
         """Every updater's tensors on the CPU, and as JSON the rest of its optimiser's and scheduler's state."""
@@ -127,12 +130,12 @@ class Learner:
 
     def _places(self, first_step: int) -> Iterator[Place]:
         """This process's batches, in the order that `run` uses them."""
-        accumulate = self._config.accumulate
+        accumulate = self.config.accumulate
         for step in range(first_step, self.steps):
             for stream, updater in enumerate(self._updaters):
                 repeats = updater.objective.repeats
                 for update in range(step * repeats, (step + 1) * repeats):
-                    first = update * self._batches_per_update + self._cluster.rank * accumulate
+                    first = update * self._batches_per_update + self.cluster.rank * accumulate
                     yield from (Place(stream, first + index) for index in range(accumulate))
 
 

@@ -1,4 +1,8 @@
-"""What each optimiser minimises: the fusion model's terms and, for a GAN, the discriminator's."""
+"""What each optimiser minimises: the fusion model's terms and, for a GAN, the discriminator's.
+
+An objective is a module whose submodules are the networks that it trains. `forward(batch, seed)` gives its terms,
+unweighted, and a step makes `repeats` updates of it.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -13,7 +17,7 @@ from pyfuse.devices import upload
 from pyfuse.errors import InputError
 from pyfuse.losses import adversarial_loss, discriminator_loss, reconstruction_loss, triplet_loss
 from pyfuse.metrics.perceptual import SMALLEST_VIF_SIDE
-from pyfuse.models import BCMFIFuse, Discriminator, TwoBranchGenerator, spec_of, split_output
+from pyfuse.models import BCMFIFuse, Discriminator, spec_of, split_output
 from pyfuse.nn import FR
 from pyfuse.ops.ssim import WINDOW
 from pyfuse.training.augment import Batch
@@ -27,47 +31,25 @@ _SMALLEST_SIDES = {"adversarial": Discriminator.smallest_side, "vif": SMALLEST_V
 _LOG_COLUMNS = ("step", "loss", "gradient_norm", "learning_rate", "seconds")
 
 
-class Objective(nn.Module):
-    """Its submodules are the networks that it trains. `forward(batch, labels)` gives its terms, unweighted.
-
-    `weights` has the terms' weights, which are 1 where it has none. A step makes `repeats` updates.
-    """
-
-    may_skip_parameters = False
-    """Whether a pass may leave a parameter out, which DDP must then look for."""
-
-    def __init__(self, weights: dict[str, float], adversarial: bool, repeats: int = 1) -> None:
-        super().__init__()
-        self.weights, self.adversarial, self.repeats = weights, adversarial, repeats
-
-    def labels(self, images: Tensor, seed: tuple[int, ...]) -> Tensor | None:
-        """A GAN's random labels d1, d2 and d3 for each image, (3, N). Drawn apart, so `forward` needs only tensors."""
-        if not self.adversarial:
-            return None
-        random = np.random.default_rng(seed)
-        labels = np.stack([random.uniform(low, high, len(images)) for low, high in _LABEL_RANGES])
-        return upload(torch.from_numpy(labels).float(), images.device)
-
-
-class DiscriminatorObjective(Objective):
+class DiscriminatorObjective(nn.Module):
     """The two-branch GAN's eq. 5, which alternates with the generator's eq. 1 as in its Algorithm 1."""
 
-    def __init__(self, generator: nn.Module, visible_only: bool, repeats: int) -> None:
-        super().__init__({}, True, repeats)
+    def __init__(self, generator: nn.Module, config: Config) -> None:
+        super().__init__()
         self.discriminator = Discriminator(channels=spec_of(generator).channels)
-        self.visible_only = visible_only
+        self.visible_only, self.repeats = config.discriminator == "visible", config.discriminator_steps
         self._fuse = generator.__call__  # a method, so that the generator does not become a submodule
 
-    def forward(self, batch: Batch, labels: Tensor) -> Terms:
+    def forward(self, batch: Batch, seed: tuple[int, ...]) -> Terms:
         with torch.no_grad():
             fused, _ = split_output(self._fuse(batch.ir, batch.vi))
-        scores, (d1, d2, d3) = self._scores(fused, batch), labels
+        scores, (d1, d2, d3) = self._scores(fused, batch), random_labels(fused, seed)
         if self.visible_only:
             return {"discriminator": F.mse_loss(scores[0], d2) + F.mse_loss(scores[1], d3)}
         return {"discriminator": discriminator_loss(scores[0], scores[1], scores[2], d1, d2, d3)}
 
-    def adversarial_term(self, fused: Tensor, batch: Batch, labels: Tensor) -> Tensor:
-        d1, d2, _ = labels
+    def adversarial_term(self, fused: Tensor, batch: Batch, seed: tuple[int, ...]) -> Tensor:
+        d1, d2, _ = random_labels(fused, seed)
         return adversarial_loss(self._scores(fused, batch)[-1], d2 if self.visible_only else d1, d2)
 
     def _scores(self, fused: Tensor, batch: Batch) -> Tensor:
@@ -76,20 +58,35 @@ class DiscriminatorObjective(Objective):
         return self.discriminator(torch.cat(kinds)).float().view(len(kinds), -1)
 
 
-class FusionObjective(Objective):
-    """The image terms of any model, with BCMFIFuse's eq. 10 or the GAN's adversarial term where they are weighted.
+def random_labels(images: Tensor, seed: tuple[int, ...]) -> Tensor:
+    """The GAN's labels d1, d2 and d3 for each image, (3, N)."""
+    random = np.random.default_rng(seed)
+    labels = np.stack([random.uniform(low, high, len(images)) for low, high in _LABEL_RANGES])
+    return upload(torch.from_numpy(labels).float(), images.device)
+
+
+class FusionObjective(nn.Module):
+    """A user's loss and the weighted image terms, with BCMFIFuse's eq. 10 or the GAN's adversarial term.
 
     The FR heads live here, so that saved models do not carry them.
     """
 
-    def __init__(self, model: Any, weights: dict[str, float], rival: DiscriminatorObjective | None = None) -> None:
-        super().__init__(weights, rival is not None)
-        self.model = model
-        self._adversarial_term = rival.adversarial_term if rival else None
-        self.heads = nn.ModuleList()
-        self.may_skip_parameters = type(model) not in (BCMFIFuse, TwoBranchGenerator)
+    repeats = 1
 
-    def forward(self, batch: Batch, labels: Tensor | None) -> Terms:
+    def __init__(self, model: Any, loss: Loss | None, config: Config, rival: DiscriminatorObjective | None) -> None:
+        super().__init__()
+        self.model, self.loss, self.weights = model, loss, config.weights
+        self._features = loss and _features_parameter(loss)
+        self._adversarial_term = rival.adversarial_term if rival else None
+        # Beside a user's loss, these names would mean terms of that loss.
+        inner = [name for name in MODEL_TERMS["bcmfifuse"] if name in self.weights and loss is None]
+        if inner and not isinstance(model, BCMFIFuse):
+            raise InputError(f"the {inner[0]} term needs BCMFIFuse, not a {type(model).__name__}", remedy="weight it 0")
+        self.heads = nn.ModuleList(FR(model.width) for _ in range(2) if "reconstruction" in inner)
+
+    def forward(self, batch: Batch, seed: tuple[int, ...]) -> Terms:
+        if self.loss:
+            return self.score(batch)[1]
         terms = {}
         if "peaks" in self.weights:  # through the weights on global maxima, one stuck pixel can move the whole picture
             norms = (x.norm() for name, x in self.model.named_parameters() if name.endswith("peak.weight"))
@@ -105,52 +102,34 @@ class FusionObjective(Objective):
         else:
             fused, scores = self.score(batch)
             terms |= scores
-        if self._adversarial_term and labels is not None:
-            terms["adversarial"] = self._adversarial_term(fused, batch, labels)
+        if self._adversarial_term:
+            terms["adversarial"] = self._adversarial_term(fused, batch, seed)
         return {name: terms[name] for name in self.weights}
 
     def score(self, batch: Batch) -> tuple[Tensor, Terms]:
         """The fused images, and the terms that validation reports."""
-        fused, _ = self._fuse(batch)
-        return fused, image_terms(self.weights, fused, batch)
-
-    def _fuse(self, batch: Batch) -> tuple[Tensor, tuple[Any, ...]]:
         fused, features = split_output(self.model(batch.ir, batch.vi))
         if fused.shape != batch.vi.shape:
             cause = f"the model returned {tuple(fused.shape)} for visible images of {tuple(batch.vi.shape)}"
             raise InputError(cause, remedy="they must agree, and fusion_spec = ModelSpec(channels=3) asks for RGB")
-        return fused, features
-
-
-class UserObjective(FusionObjective):
-    """A user's loss, and any image terms that are weighted beside it."""
-
-    def __init__(self, model: nn.Module, weights: dict[str, float], loss: Loss) -> None:
-        super().__init__(model, weights)
-        self.loss, self.may_skip_parameters = loss, True
-        # A fourth parameter with a default is an option, like `detail_loss`'s `signed`, unless its name says otherwise.
-        parameters = list(inspect.signature(loss.forward if isinstance(loss, nn.Module) else loss).parameters.values())
-        named = [p for p in parameters[3:] if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        self._features = next((p for p in named if p.name == "features" or p.default is p.empty), None)
-
-    def forward(self, batch: Batch, labels: Tensor | None) -> Terms:
-        return self.score(batch)[1]
-
-    def score(self, batch: Batch) -> tuple[Tensor, Terms]:
-        fused, features = self._fuse(batch)
-        images, wanted = (fused.float(), batch.ir, batch.vi), self._features
+        if not self.loss:
+            return fused, image_terms(self.weights, fused, batch)
+        wanted = self._features
         if wanted and not features and wanted.default is wanted.empty:
             raise InputError(f"the loss takes {wanted.name}, but the model returns only its picture")
-        if wanted and features:
-            by_position = wanted.kind is wanted.POSITIONAL_ONLY
-            result = self.loss(*images, features) if by_position else self.loss(*images, **{wanted.name: features})
-        else:
-            result = self.loss(*images)
-        terms = _checked_terms(result)
+        extra = {wanted.name: features} if wanted and features else {}
+        terms = _checked_terms(self.loss(fused.float(), batch.ir, batch.vi, **extra))
         others = [name for name in self.weights if name not in terms]
         if unknown := [name for name in others if name not in IMAGE_TERMS]:
             raise InputError(f"unknown loss term {unknown[0]!r}; choose from {', '.join(terms | IMAGE_TERMS)}")
         return fused, terms | image_terms(filter(self.weights.get, others), fused, batch)
+
+
+def _features_parameter(loss: Loss) -> inspect.Parameter | None:
+    """A fourth parameter with a default is an option, like `detail_loss`'s `signed`, unless it is called features."""
+    parameters = list(inspect.signature(loss.forward if isinstance(loss, nn.Module) else loss).parameters.values())
+    named = [p for p in parameters[3:] if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    return next((p for p in named if p.name == "features" or p.default is p.empty), None)
 
 
 def _checked_terms(result: Any) -> Terms:
@@ -164,19 +143,10 @@ def _checked_terms(result: Any) -> Terms:
     return {name: term.float().reshape(()) for name, term in terms.items()}
 
 
-def objectives_for(model: nn.Module, loss: Loss | None, config: Config) -> list[Objective]:
+def objectives_for(model: nn.Module, loss: Loss | None, config: Config) -> list[Any]:
     """In the order of their updates within a step. The model's own comes last. New networks draw from torch's seed."""
-    if loss is not None:
-        return [UserObjective(model, config.weights, loss)]
-    for name in MODEL_TERMS["bcmfifuse"]:
-        if name in config.weights and not isinstance(model, BCMFIFuse):
-            raise InputError(f"the {name} term needs BCMFIFuse, not a {type(model).__name__}", remedy="weight it 0")
-    rival = None
-    if "adversarial" in config.weights:
-        rival = DiscriminatorObjective(model, config.discriminator == "visible", config.discriminator_steps)
-    objective = FusionObjective(model, config.weights, rival)
-    if "reconstruction" in config.weights:
-        objective.heads.extend(FR(objective.model.width) for _ in range(2))
+    rival = DiscriminatorObjective(model, config) if loss is None and "adversarial" in config.weights else None
+    objective = FusionObjective(model, loss, config, rival)
     return [rival, objective] if rival else [objective]
 
 

@@ -1,32 +1,25 @@
 """A run's folder: its logs, and the record which keeps it from being overwritten or continued as something else."""
 
 import csv
-import inspect
 import json
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 import numpy as np
 from filelock import FileLock, Timeout
 from PIL import Image
-from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch import Tensor
 
 from pyfuse.errors import InputError
 from pyfuse.io import atomic_path, write_image
+from pyfuse.models.checkpoint import read_checkpoint
 from pyfuse.training.config import Config
 
 Record = dict[str, dict[str, Any]]
 """The `settings`, fingerprints of the user's `code`, and checksums of the `training` and the `validation` pairs."""
-
-_TABLES = ("train", "validation")
 
 
 class RunFolder:
@@ -34,6 +27,15 @@ class RunFolder:
         self.path = path
         self.best, self.last = path / "best.safetensors", path / "last.safetensors"
         self._record = path / "run.json"
+
+    def checkpoint(self) -> tuple[dict[str, Any], dict[str, Tensor]] | None:
+        """The notes and tensors to resume from, if there are any."""
+        if not self.last.exists():
+            return None
+        header, tensors = read_checkpoint(self.last)
+        if "best_validation_loss" not in header["notes"]:
+            raise InputError("holds no trainer state", subject=self.last, remedy="start a new run from it with {init}")
+        return header["notes"], tensors
 
     def check(self, record: Record) -> None:
         """Raises InputError unless the folder is unused, or holds a run that agrees with `record`."""
@@ -84,58 +86,6 @@ def _changes(stored: Record, record: Record) -> Iterator[str]:
                 yield f"other data (the {part} pair {key!r} {fate})"
 
 
-def fingerprint(thing: Any) -> str:
-    """The name of a model, loss, optimiser or scheduler, with a checksum of what decides its behaviour."""
-    name = getattr(thing, "__qualname__", type(thing).__qualname__)
-    return f"{name} {zlib.crc32(repr(_facts(thing, {})).encode()):08x}"
-
-
-def _facts(value: Any, seen: dict[int, Any], mutable: bool = False) -> Any:
-    """Code, shapes and constants, which are alike in every process. Lists and dicts count only if `mutable`.
-
-    A user's own lists are often logs, which differ when a stopped run is called again.
-    """
-    facts = partial(_facts, seen=seen, mutable=mutable)
-    if isinstance(value, int | float | str | bytes):
-        return value
-    if isinstance(value, Tensor):
-        return tuple(value.shape), str(value.dtype), value.requires_grad
-    if isinstance(value, tuple) or (mutable and isinstance(value, list)):
-        return [facts(x) for x in value]
-    if mutable and isinstance(value, dict):
-        return facts(tuple(value.items()))
-    if isinstance(value, CodeType):
-        return facts((value.co_code, value.co_names, value.co_consts))
-    if not (callable(value) or isinstance(value, Optimizer | LRScheduler)) or id(value) in seen:
-        return None
-    seen[id(value)] = value
-    if isinstance(value, Optimizer | LRScheduler):
-        settings = value.param_groups if isinstance(value, Optimizer) else vars(value) | {"optimizer": None}
-        return type(value).__qualname__, _facts(settings, seen, mutable=True)
-    if isinstance(value, partial):
-        return facts((value.func, value.args, tuple(sorted(value.keywords.items()))))
-    if inspect.ismethod(value):
-        return facts((value.__func__, value.__self__))
-    if inspect.isfunction(value):
-        value = inspect.unwrap(value)
-        if (
-            not inspect.isfunction(value)
-            or "-packages" in value.__code__.co_filename
-            or str(value.__module__).startswith("pyfuse.")
-        ):
-            return getattr(value, "__qualname__", None)  # a library's own code may change with its release
-        outer = inspect.getclosurevars(value)
-        named = {**outer.globals, **outer.nonlocals, **(value.__kwdefaults__ or {})}
-        return _facts((value.__code__, value.__defaults__, tuple(sorted(named.items()))), seen)
-    if isinstance(value, type) or inspect.isbuiltin(value):
-        return value.__qualname__
-    public = sorted(x for x in getattr(value, "__dict__", {}).items() if x[0][0] != "_" and x[0] != "training")
-    if isinstance(value, nn.Module):
-        public += [*value.named_children(), *value.named_parameters(recurse=False), *value.named_buffers(recurse=False)]
-    code = type(value).forward if isinstance(value, nn.Module) else type(value).__call__
-    return type(value).__qualname__, _facts((code, *public), seen)
-
-
 class Logs:
     """CSV tables and sample pictures, and their copy for TensorBoard.
 
@@ -151,14 +101,13 @@ class Logs:
             from torch.utils.tensorboard import SummaryWriter
 
             self._board = SummaryWriter(str(folder / "tensorboard"))
-        for table in _TABLES:
+        for table in ("train", "validation"):
             for row in _cut_after(step, folder / f"{table}.csv"):
-                self._plot(table, int(row.pop("step")), {name: float(value) for name, value in row.items()})
-        for picture in sorted(folder.glob("samples/step-*[0-9].png")):
-            if self._board and (drawn := int(picture.stem.removeprefix("step-"))) <= step:
-                self._show(drawn, np.asarray(Image.open(picture)))
+                self._plot(table, int(row.pop("step")), row)
 
-    def add_row(self, table: str, step: int, values: dict[str, float]) -> None:
+    def add(self, table: str, step: int, values: dict[str, float], samples: np.ndarray | None = None) -> None:
+        if samples is not None:
+            write_image(self._samples(step), samples)
         with (self._folder / f"{table}.csv").open("a", encoding="utf-8", newline="") as file:
             writer = csv.writer(file)
             if not file.tell():
@@ -166,22 +115,19 @@ class Logs:
             writer.writerow([step, *(f"{value:.7g}" for value in values.values())])
         self._plot(table, step, values)
 
-    def add_samples(self, step: int, sheet: np.ndarray) -> None:
-        write_image(self._folder / "samples" / f"step-{step:07}.png", sheet)
-        self._show(step, sheet)
-
     def close(self) -> None:
         if self._board:
             self._board.close()
 
-    def _plot(self, table: str, step: int, values: dict[str, float]) -> None:
+    def _samples(self, step: int) -> Path:
+        return self._folder / "samples" / f"step-{step:07}.png"
+
+    def _plot(self, table: str, step: int, values: dict[str, Any]) -> None:
         if self._board:
             for name, value in values.items():
-                self._board.add_scalar(f"{table}/{name}", value, step)
-
-    def _show(self, step: int, sheet: np.ndarray) -> None:
-        if self._board:
-            self._board.add_image("validation/samples", sheet, step, dataformats="HWC")
+                self._board.add_scalar(f"{table}/{name}", float(value), step)
+            if table == "validation" and (samples := self._samples(step)).exists():
+                self._board.add_image("validation/samples", np.asarray(Image.open(samples)), step, dataformats="HWC")
 
 
 def _cut_after(step: int, path: Path) -> list[dict[str, str]]:

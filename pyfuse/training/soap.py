@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,17 +11,9 @@ from pyfuse.devices import download, upload
 from pyfuse.errors import InputError
 from pyfuse.torch_private import add_each_
 
+type State = dict[str, Any]
+
 _SIDES = ("left", "right")
-
-
-class _Stack(NamedTuple):
-    """The parameters of one group that are matrices of one shape."""
-
-    parameters: list[Tensor]
-    grads: Tensor
-    """(parameters, rows, columns)"""
-    state: dict[str, Any]
-    group: dict[str, Any]
 
 
 class Soap(torch.optim.Optimizer):
@@ -73,21 +65,16 @@ class Soap(torch.optim.Optimizer):
         """Moves every parameter that has a gradient. Returns the value of `closure`, which is called first."""
         with torch.enable_grad():
             loss = closure() if closure else None
-        stacks = [stack for group in self.param_groups for stack in self._stacks(group)]
-        for stack in stacks:
-            stack.state["step"] = stack.state.get("step", 0) + 1
-            _update_covariances(stack, _new_shares(stack)[1])
+        stacks = []
+        for group in self.param_groups:
+            for parameters in by_matrix_shape(group["params"]):
+                if any(x.grad is not None for x in parameters):
+                    state = self.state[parameters[0]]
+                    stacks.append((parameters, _take_grads(parameters, state, group), state, group))
         _renew_bases(stacks)
         for stack in stacks:
-            _move(stack, stack.group["lr"], *_new_shares(stack))
+            _move(*stack)
         return loss
-
-    def _stacks(self, group: dict[str, Any]) -> Iterable[_Stack]:
-        for parameters in by_matrix_shape(group["params"]):
-            if any(x.grad is not None for x in parameters):
-                first = parameters[0]
-                grads = torch.cat([(torch.zeros_like(x) if x.grad is None else x.grad).flatten() for x in parameters])
-                yield _Stack(parameters, grads.view(len(parameters), _rows(first), -1), self.state[first], group)
 
 
 def by_matrix_shape(parameters: Iterable[Tensor]) -> list[list[Tensor]]:
@@ -95,53 +82,52 @@ def by_matrix_shape(parameters: Iterable[Tensor]) -> list[list[Tensor]]:
     stacks = defaultdict(list)
     for x in parameters:
         if x.numel():
-            stacks[_rows(x), x.numel(), x.dtype, x.device].append(x)
+            stacks[x.shape[:1] or (1,), x.numel(), x.dtype, x.device].append(x)
     return list(stacks.values())
 
 
-def _rows(parameter: Tensor) -> int:
-    return parameter.shape[0] if parameter.ndim else 1
+def _average(state: State, name: str, value: Tensor, beta: float) -> Tensor:
+    """Updates a running mean, with Adam's correction for the start."""
+    if name not in state:
+        state[name] = torch.zeros_like(value)
+    return state[name].lerp_(value, (1 - beta) / (1 - beta ** state["step"]))
 
 
-def _new_shares(stack: _Stack) -> list[float]:
-    """This step's share in each running mean, with Adam's correction for the start."""
-    return [(1 - beta) / (1 - beta ** stack.state["step"]) for beta in stack.group["betas"]]
+def _take_grads(parameters: list[Tensor], state: State, group: State) -> Tensor:
+    """Counts a step, adds the stack's gradients to its covariances, and returns them as (parameters, rows, columns)."""
+    state["step"] = state.get("step", 0) + 1
+    grads = torch.cat([(torch.zeros_like(x) if x.grad is None else x.grad).flatten() for x in parameters])
+    grads = grads.view(len(parameters), *parameters[0].shape[:1] or (1,), -1)
+    for side, rows in zip(_SIDES, (grads, grads.mT), strict=True):
+        if rows.shape[1] <= group["max_precondition_side"]:
+            _average(state, f"{side}/covariance", rows @ rows.mT, group["betas"][1])
+    return grads
 
 
-def _average(stack: _Stack, name: str, value: Tensor, share: float | Tensor) -> Tensor:
-    if name not in stack.state:
-        stack.state[name] = torch.zeros_like(value)
-    return stack.state[name].lerp_(value, share)
-
-
-def _update_covariances(stack: _Stack, share: float | Tensor) -> None:
-    for side, rows in zip(_SIDES, (stack.grads, stack.grads.mT), strict=True):
-        if rows.shape[1] <= stack.group["max_precondition_side"]:
-            _average(stack, f"{side}/covariance", rows @ rows.mT, share)
-
-
-def _renew_bases(stacks: list[_Stack]) -> None:
+def _renew_bases(stacks: list[tuple[list[Tensor], Tensor, State, State]]) -> None:
     due = defaultdict(list)
     for _, grads, state, group in stacks:
         if state["step"] < group["precondition_frequency"] or state["step"] % group["precondition_frequency"] == 0:
-            due[grads.device] += [(state, side) for side in _SIDES if f"{side}/covariance" in state]
+            for side in _SIDES:
+                if f"{side}/covariance" in state:
+                    due[grads.device].append((state, side))
     for device, sides in due.items():
         # One wait brings them all to the host. A GPU's own eigensolver would wait for each.
-        covariances = download(*(state[f"{side}/covariance"] for state, side in sides)) if sides else []
+        covariances = download(*(state[f"{side}/covariance"] for state, side in sides))
         for (state, side), covariance in zip(sides, covariances, strict=True):
             # Contiguous, as a checkpoint would return it: the layout shows in a product's last bit.
             basis = torch.linalg.eigh(covariance.double())[1].to(covariance).contiguous()
             state[f"{side}/basis"] = upload(basis, device)
 
 
-def _move(stack: _Stack, rate: float | Tensor, mean_share: float | Tensor, square_share: float | Tensor) -> None:
-    bases = [stack.state.get(f"{side}/basis") for side in _SIDES]
-    mean = _rotated(_average(stack, "mean", stack.grads, mean_share), bases)
-    square = _average(stack, "square", _rotated(stack.grads, bases).square(), square_share)
+def _move(parameters: list[Tensor], grads: Tensor, state: State, group: State) -> None:
+    bases = [state.get(f"{side}/basis") for side in _SIDES]
+    mean = _rotated(_average(state, "mean", grads, group["betas"][0]), bases)
+    square = _average(state, "square", _rotated(grads, bases).square(), group["betas"][1])
     # The squares lag behind a new basis, so no direction may move by more than the rate.
-    direction = mean / torch.maximum(square.sqrt() + stack.group["eps"], mean.abs())
-    moves = _rotated(direction, [basis if basis is None else basis.mT for basis in bases]) * -rate
-    moving = [(x, move) for x, move in zip(stack.parameters, moves.unbind(), strict=True) if x.grad is not None]
+    direction = mean / torch.maximum(square.sqrt() + group["eps"], mean.abs())
+    moves = _rotated(direction, [basis if basis is None else basis.mT for basis in bases]) * -group["lr"]
+    moving = [(x, move) for x, move in zip(parameters, moves.unbind(), strict=True) if x.grad is not None]
     add_each_([x for x, _ in moving], [move.view(x.shape) for x, move in moving])
 
 

@@ -1,12 +1,10 @@
 """Sets a run up, or picks it up where it stopped, and drives it to the end."""
 
 import os
-import random
 import shlex
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -14,11 +12,10 @@ from statistics import fmean
 from typing import Any, Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
+import torch.distributed.nn  # before the caller makes a process group, for the reason that `join_cluster` gives
 from rich.progress import Progress
-from torch import Tensor, nn
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch import nn
 from torch.utils.data import Dataset
 
 from pyfuse.alignment import Warp
@@ -26,22 +23,26 @@ from pyfuse.devices import choose_device
 from pyfuse.distributed import Cluster, join_cluster
 from pyfuse.errors import InputError
 from pyfuse.models import ModelSource, build_model, load_weights, spec_of
-from pyfuse.models.checkpoint import origin_of, read_checkpoint, read_weights
+from pyfuse.models.checkpoint import origin_of, read_weights
 from pyfuse.models.registry import SHIPPED, check_forward, shipped_path
 from pyfuse.training.config import SETTINGS, Config, load_config
 from pyfuse.training.data import Split, split_data
 from pyfuse.training.learner import Learner, set_training
 from pyfuse.training.objectives import Loss, check_side, objectives_for
-from pyfuse.training.run_folder import Logs, Record, RunFolder, fingerprint
-from pyfuse.training.sampler import PairStore, Sampler, seed_global_generators
-from pyfuse.training.updater import NonFiniteError, OptimiserSource, SchedulerSource, Updater
+from pyfuse.training.optimiser import OptimiserSource, SchedulerSource, make_optimisation
+from pyfuse.training.repeatable import fingerprint, repeatable, seed_global_generators
+from pyfuse.training.run_folder import Logs, Record, RunFolder
+from pyfuse.training.sampler import Sampler
+from pyfuse.training.store import PairStore
+from pyfuse.training.updater import NonFiniteError, Updater
 from pyfuse.user_code import import_object
 
 PathLike = str | os.PathLike[str]
 Pairs = Dataset[Any] | Sequence[tuple[Any, Any]]
+Report = Callable[[str], object]
 
 _SHOWN_PROBLEMS = 5
-_FIRST_FINGERPRINTS: WeakKeyDictionary[Any, dict[str, str]] = WeakKeyDictionary()
+_FIRST_FINGERPRINTS: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 """By scheduler. Stepping one changes it and its optimiser, yet the same objects may come back to resume."""
 
 
@@ -98,7 +99,7 @@ def train(
     black_hot: bool | None = None,
     false_colour: bool | None = None,
     thermal_alpha: bool | None = None,
-    align: bool | None = None,
+    align: bool | str | None = None,
     alignment: Warp | PathLike | None = None,
     stretch: bool | None = None,
     max_megapixels: float | None = None,
@@ -108,7 +109,7 @@ def train(
     log_every: int | None = None,
     save_every: int | None = None,
     tensorboard: bool | None = None,
-    report: Callable[[str], object] | None = print,
+    report: Report | None = print,
     progress: Progress | None = None,
 ) -> Trained:
     """Trains a fusion model into the folder `output`. The same call again resumes it, bit for bit.
@@ -155,203 +156,101 @@ def train(
     own_optimiser = None if isinstance(optimiser, str | None) else given.pop("optimiser")
     chosen = load_config(config, given, own_model=model is not None, own_loss=loss is not None)
     split = split_data(data, vi, validation, chosen)
-    where = choose_device(chosen.device)
+    folder, where = RunFolder(Path(output)), choose_device(chosen.device)
     with join_cluster(where) as cluster, repeatable(where), torch.enable_grad(), ExitStack() as undo:
-        display = (report, progress) if cluster.leads else (None, None)
-        run = _Run(RunFolder(Path(output)), chosen, cluster, where, undo, *display)
-        learner = run.train(split, model, loss, own_optimiser, scheduler)
-    trained = Trained(run.folder.best if learner.held_out else run.folder.last, run.folder.last)
-    code = shlex.quote(model) if isinstance(model, str) else f"FILE.py:{type(learner.model).__name__}"
-    flags = "--model" if origin_of(learner.model).architecture else f"--model {code} --weights"
-    run.say(f"Finished. Fuse with: pyfuse fuse IR VI -o OUT {flags} {trained.best}")
-    return trained
+        # Only the leader reports, and touches the folder.
+        say = report if report and cluster.leads else lambda line: None
+        bars = undo.enter_context(progress) if progress and cluster.leads else Progress(disable=True)
 
+        record: Record = {"settings": chosen.recipe() | {"processes": cluster.size}}
+        cluster.from_leader(lambda: folder.check(record))
+        network = _network(model, chosen, folder, cluster)
+        torch.default_generator.manual_seed((2 * chosen.seed + 1) % 2**64)  # for FR heads and the discriminator
+        function = cluster.on_every_rank(lambda: _loss_function(loss))
+        code = {"model": fingerprint(network)} if model is not None else {}
+        code |= {"loss": fingerprint(function)} if loss is not None else {}
+        if not network.training:  # otherwise any layer in eval mode is so on purpose
+            set_training(network, True, undo)
+        *rivals, objective = objectives_for(network, function, chosen)
+        updaters = [Updater(x, make_optimisation(x, chosen, where, undo), chosen, cluster) for x in rivals]
+        own = make_optimisation(objective, chosen, where, undo, own_optimiser, scheduler)
+        updaters.append(Updater(objective, own, chosen, cluster))
+        if own.scheduler:
+            code["optimiser or scheduler"] = _FIRST_FINGERPRINTS.setdefault(own.scheduler, fingerprint(own.scheduler))
+        elif own_optimiser is not None:
+            code["optimiser or scheduler"] = fingerprint(own.optimiser)
+        cluster.from_leader(lambda: folder.check({"code": code}))  # before the data, which can take minutes
 
-@dataclass
-class _Run:
-    """Only the leader has `report` and `progress`, and touches the folder."""
-
-    folder: RunFolder
-    config: Config
-    cluster: Cluster
-    device: torch.device
-    undo: ExitStack
-    report: Callable[[str], object] | None
-    progress: Progress | None
-
-    def train(self, split: Split, source: ModelSource | None, loss: Any, optimiser: Any, scheduler: Any) -> Learner:
-        config, cluster, folder = self.config, self.cluster, self.folder
-        record: Record = {"settings": config.recipe() | {"processes": cluster.size}}
-        cluster.from_leader(lambda: folder.check(record))  # before the data is read, which can take minutes
-        model = self._model(source)
-        torch.default_generator.manual_seed((2 * config.seed + 1) % 2**64)  # for FR heads and the discriminator
-        loss = cluster.on_every_rank(lambda: _loss_function(loss))
-        code = {"model": fingerprint(model)} if source is not None else {}
-        code |= {"loss": fingerprint(loss)} if loss is not None else {}
-        if not model.training:  # otherwise any layer in eval mode is so on purpose
-            set_training(model, True, self.undo)
-        *rivals, objective = objectives_for(model, loss, config)
-        make = partial(Updater, config=config, cluster=cluster, device=self.device, undo=self.undo)
-        updaters = [*map(make, rivals), own := make(objective, optimiser=optimiser, scheduler=scheduler)]
-        if optimiser is not None or scheduler is not None:
-            marks = {"optimiser": fingerprint(own.optimiser), "scheduler": fingerprint(own.scheduler)}
-            code |= _FIRST_FINGERPRINTS.setdefault(own.scheduler, marks) if own.scheduler else marks
-        cluster.from_leader(lambda: folder.check({"code": code}))
-
-        store = cluster.on_every_rank(lambda: self._read(split, spec_of(model).channels))
-        record |= {"training": {}, "validation": {}}
-        for index, checksum in store.checksums.items():
-            record["training" if index < split.training else "validation"][split.names[index]] = checksum
+        store = cluster.on_every_rank(lambda: _read(split, spec_of(network).channels, chosen, say, bars))
+        record |= store.record()
         if any(other != record for other in cluster.gather(lambda: record)):
             raise InputError("the processes do not all have the same settings and data")
-        sampler = Sampler(store, config)
-        check_side(int(sampler.shape.min()), config)
-        learner = Learner(updaters, sampler, config, cluster, self.device)
-        plateau = own.scheduler if isinstance(own.scheduler, ReduceLROnPlateau) else None
-        if plateau and (not learner.held_out or plateau.mode != "min"):
-            raise InputError("ReduceLROnPlateau follows the validation loss, so it needs validation pairs and mode min")
+        sampler = Sampler(store, chosen)
+        check_side(int(sampler.shape.min()), chosen)
+        learner = Learner(updaters, sampler, chosen, cluster)
         if code and learner.held_out:  # a user's code that fails on whole pictures should do so now
             cluster.from_leader(lambda: learner.validate(learner.held_out[:1]))
 
-        cluster.from_leader(lambda: self.undo.enter_context(folder.claimed(record | {"code": code})))
-        notes, tensors = cluster.from_leader(self._last_checkpoint)
-        if tensors:
-            learner.restore(notes, tensors)
-        self.say(
-            f"{f'Resuming at step {learner.step} of' if tensors else 'Training for'} {learner.steps} steps: "
-            f"{origin_of(model).architecture or type(model).__name__} on {self.device}, "
-            f"{split.training} pairs and {len(learner.held_out)} for validation"
+        cluster.from_leader(lambda: undo.enter_context(folder.claimed(record | {"code": code})))
+        if checkpoint := cluster.from_leader(folder.checkpoint):
+            learner.restore(*checkpoint)
+        architecture = origin_of(network).architecture
+        say(
+            f"{f'Resuming at step {learner.step} of' if checkpoint else 'Training for'} {learner.steps} steps: "
+            f"{architecture or type(network).__name__} on {where}, "
+            f"{len(split.training)} pairs and {len(split.validation)} for validation"
         )
         try:
-            self._take_steps(learner, plateau, notes.get("best_validation_loss"), notes.get("seconds", 0))
+            _take_steps(learner, folder, say, bars, undo)
         except NonFiniteError as error:
             kept = f"{folder.last} is the last good checkpoint" if folder.last.exists() else "nothing was saved"
             raise NonFiniteError(f"stopped at step {learner.step}: {error}; {kept}") from None
-        return learner
+    trained = Trained(folder.best if learner.held_out else folder.last, folder.last)
+    source = shlex.quote(model) if isinstance(model, str) else f"FILE.py:{type(network).__name__}"
+    flags = "--model" if architecture else f"--model {source} --weights"
+    say(f"Finished. Fuse with: pyfuse fuse IR VI -o OUT {flags} {trained.best}")
+    return trained
 
-    def say(self, line: str) -> None:
-        if self.report:
-            self.report(line)
 
-    def _model(self, source: ModelSource | None) -> nn.Module:
-        """Only the leader loads first weights, which DDP sends on. A resumed run gets its own later, and needs none."""
-        config, last = self.config, self.folder.last
-        trained = (
-            source if isinstance(source, str | os.PathLike) and (source in SHIPPED or Path(source).is_file()) else ""
-        )
-        init = config.init or trained
-        path = shipped_path(str(init)) if init in SHIPPED else Path(init)
+def _network(source: Any, config: Config, folder: RunFolder, cluster: Cluster) -> nn.Module:
+    """Only the leader loads first weights, which DDP sends on. A resumed run gets its own later, and needs none."""
+    named = isinstance(source, str | os.PathLike)
+    init = config.init or (str(source) if named and (source in SHIPPED or Path(source).is_file()) else "")
+    path = shipped_path(init) if init in SHIPPED else Path(init)
+    resuming = cluster.from_leader(folder.last.exists)
+    if isinstance(source, nn.Module):
+        if config.options:
+            raise InputError("options are for building a model, and this one is already built")
+        model = source.module if isinstance(source, nn.parallel.DistributedDataParallel) else source
+        check_forward(model)
+    elif named or source is None:
+        options = config.options
+        if resuming:
+            options = cluster.from_leader(lambda: read_weights(folder.last)[0].get("options", {})) | options
+        elif init and path.suffix not in (".pt2", ".onnx"):  # which `build_model` refuses
+            options = cluster.from_leader(lambda: _options_of(path, config))
+        seed_global_generators((config.seed,))
+        torch.default_generator.manual_seed(2 * config.seed % 2**64)
+        model = cluster.on_every_rank(lambda: build_model(source or config.architecture, options))
+    else:
+        raise InputError(f"model must be an nn.Module, a name or a path, not {source!r}")
+    if init and not resuming:
+        cluster.from_leader(lambda: load_weights(model, path))
+    return model
 
-        def stored_options() -> dict[str, Any]:
-            if last.exists():
-                return read_checkpoint(last)[0]["options"]
-            if not init or path.suffix in (".pt2", ".onnx"):
-                return {}
-            if not path.is_file():
-                raise InputError(f"neither a file of weights nor one of {', '.join(SHIPPED)}", subject=init)
-            header = read_weights(path)[0]
-            if config.architecture and (stored := header.get("architecture")) not in (None, config.architecture):
-                raise InputError(f"is a {stored} model, but the preset trains {config.architecture}", subject=init)
-            options = header.get("options") or {}
-            for name, value in config.options.items():
-                if options.get(name, value) != value:
-                    raise InputError(f"has {name} = {options[name]}, but options.{name} is {value}", subject=init)
-            return options
 
-        if isinstance(source, nn.Module):
-            if config.options:
-                raise InputError("options are for building a model, and this one is already built")
-            model = source.module if isinstance(source, nn.parallel.DistributedDataParallel) else source
-            check_forward(model)
-        elif isinstance(source, str | os.PathLike | None):
-            options = self.cluster.from_leader(stored_options) | config.options
-            seed_global_generators((config.seed,))
-            torch.default_generator.manual_seed(2 * config.seed % 2**64)
-            model = self.cluster.on_every_rank(lambda: build_model(source or config.architecture, options))
-        else:
-            raise InputError(f"model must be an nn.Module, a name or a path, not {source!r}")
-        self.cluster.from_leader(lambda: load_weights(model, path) if init and not last.exists() else None)
-        return model
-
-    def _read(self, split: Split, channels: int) -> PairStore:
-        for problem in split.problems[:_SHOWN_PROBLEMS]:
-            self.say(f"Left out: {problem}")
-        if len(split.problems) > _SHOWN_PROBLEMS:
-            self.say(f"Left out: {len(split.problems) - _SHOWN_PROBLEMS} more")
-        with self._bar("Reading", len(split.names)) as advance:
-            store = PairStore(split, channels, self.config, lambda: advance(""))
-        if store.streamed:
-            self.say(
-                f"{store.streamed} pairs do not fit in cache_mb = {self.config.cache_mb:g}, and will stream from disk"
-            )
-        if None in store.checksums.values():
-            self.say("The Dataset has random numbers of its own, so a resumed run will not repeat them")
-        return store
-
-    @contextmanager
-    def _bar(self, title: str, total: int, done: int = 0) -> Iterator[Callable[[str], None]]:
-        """Yields a function that advances the bar by one, and takes a note to show after the title."""
-        if (progress := self.progress) is None:
-            yield lambda note: None
-            return
-        with progress:
-            task = progress.add_task(title, total=total, completed=done)
-            yield lambda note: progress.update(task, advance=1, description=title + note)
-            progress.remove_task(task)
-
-    def _last_checkpoint(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        if not self.folder.last.exists():
-            return {}, {}
-        header, tensors = read_checkpoint(self.folder.last)
-        if "best_validation_loss" not in header["notes"]:
-            remedy = "start a new run from it with {init}"
-            raise InputError("holds no trainer state", subject=self.folder.last, remedy=remedy)
-        return header["notes"], tensors
-
-    def _take_steps(
-        self, learner: Learner, plateau: ReduceLROnPlateau | None, best: float | None, spent: float
-    ) -> None:
-        """`best` is the lowest validation loss so far, and `spent` the seconds of earlier calls."""
-        config, cluster, folder = self.config, self.cluster, self.folder
-        first_step, started, unlogged = learner.step, time.monotonic(), []
-        if cluster.leads:
-            logs = self.undo.enter_context(closing(Logs(folder.path, learner.step, config.tensorboard)))
-
-        def validate() -> float:
-            values, sheet = learner.validate(learner.held_out)
-            logs.add_row("validation", learner.step, values)
-            logs.add_samples(learner.step, sheet)
-            if best is None or values["loss"] < best:
-                learner.save(folder.best, {"seconds": seconds(), "validation_loss": values["loss"]}, resumable=False)
-            return values["loss"]
-
-        def seconds() -> float:
-            return spent + time.monotonic() - started
-
-        with self._bar("Training", learner.steps, learner.step) as advance, closing(learner.run()) as steps:
-            for values in steps:
-                step, remark = learner.step, ""
-                validating = step % config.validate_every == 0 or step == learner.steps
-                saving = validating or step % config.save_every == 0
-                # A row holds the means since the last. Every checkpoint ends one, so that resuming loses no values.
-                unlogged.append(values)
-                if saving or step % config.log_every == 0:
-                    means, unlogged = {name: fmean(row[name] for row in unlogged) for name in values}, []
-                    if cluster.leads:
-                        logs.add_row("train", step, means | {"seconds": seconds()})
-                if validating and learner.held_out:
-                    loss = cluster.from_leader(validate)
-                    remark = f"  validation {loss:.4f}{' (best)' if best is None or loss < best else ''}"
-                    best = loss if best is None else min(best, loss)
-                    if plateau:
-                        plateau.step(loss)
-                if saving:  # last: a run killed before it repeats everything above, and writes the same again
-                    notes = {"seconds": seconds(), "best_validation_loss": best}
-                    cluster.from_leader(partial(learner.save, folder.last, notes, resumable=True))
-                    left = (time.monotonic() - started) / (step - first_step) * (learner.steps - step)
-                    line = f"step {step}/{learner.steps}  loss {means['loss']:.4f}{remark}"
-                    self.say(f"{line}  {timedelta(seconds=round(left))} left")
-                advance(f", loss {values['loss']:.4f}")
+def _options_of(init: Path, config: Config) -> dict[str, Any]:
+    """The options of a model that starts from these weights."""
+    if not init.is_file():
+        raise InputError(f"neither a file of weights nor one of {', '.join(SHIPPED)}", subject=init)
+    header = read_weights(init)[0]
+    if config.architecture and (stored := header.get("architecture")) not in (None, config.architecture):
+        raise InputError(f"is a {stored} model, but the preset trains {config.architecture}", subject=init)
+    options = header.get("options", {})
+    for name, value in config.options.items():
+        if options.get(name, value) != value:
+            raise InputError(f"has {name} = {options[name]}, but options.{name} is {value}", subject=init)
+    return options | config.options
 
 
 def _loss_function(loss: Any) -> Loss | None:
@@ -361,22 +260,55 @@ def _loss_function(loss: Any) -> Loss | None:
     return loss() if isinstance(loss, type) else loss
 
 
-@contextmanager
-def repeatable(device: torch.device) -> Iterator[None]:
-    """Makes a GPU add in a fixed order, or a resumed run would drift. The caller's random sequences return after it."""
-    backend = torch.get_device_module(device)
-    with ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
-        undo.callback(torch.set_rng_state, torch.get_rng_state())
-        if device.type != "cpu" and backend.is_available() and hasattr(backend, "get_rng_state"):
-            undo.callback(backend.set_rng_state, backend.get_rng_state(device), device)
-        if device.type != "cpu" and not torch.are_deterministic_algorithms_enabled():
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            torch.use_deterministic_algorithms(True, warn_only=True)
-            undo.callback(torch.use_deterministic_algorithms, False)
-        # Deterministic mode would also fill each new tensor, which its kernel then writes again.
-        settings: Any = torch.utils.deterministic
-        undo.callback(setattr, settings, "fill_uninitialized_memory", settings.fill_uninitialized_memory)
-        settings.fill_uninitialized_memory = False
-        yield
+def _read(split: Split, channels: int, config: Config, say: Report, bars: Progress) -> PairStore:
+    for problem in split.problems[:_SHOWN_PROBLEMS]:
+        say(f"Left out: {problem}")
+    if len(split.problems) > _SHOWN_PROBLEMS:
+        say(f"Left out: {len(split.problems) - _SHOWN_PROBLEMS} more")
+    bar = bars.add_task("Reading", total=len(split.training) + len(split.validation))
+    store = PairStore(split, channels, config, partial(bars.advance, bar))
+    bars.remove_task(bar)
+    if store.streamed:
+        say(f"{store.streamed} pairs do not fit in cache_mb = {config.cache_mb:g}, and will stream from disk")
+    if None in store.checksums.values():
+        say("The Dataset has random numbers of its own, so a resumed run will not repeat them")
+    return store
+
+
+def _take_steps(learner: Learner, folder: RunFolder, say: Report, bars: Progress, undo: ExitStack) -> None:
+    """Trains to the end, and logs, validates and saves on the way."""
+    config, cluster = learner.config, learner.cluster
+    if cluster.leads:
+        logs = undo.enter_context(closing(Logs(folder.path, learner.step, config.tensorboard)))
+
+    def validate() -> float:
+        values, samples = learner.validate(learner.held_out)
+        logs.add("validation", learner.step, values, samples)
+        if learner.best is None or values["loss"] < learner.best:
+            learner.best = values["loss"]
+            learner.save(folder.best, resumable=False)
+        return values["loss"]
+
+    bar = bars.add_task("Training", total=learner.steps, completed=learner.step)
+    first_step, earlier_seconds, started, unlogged = learner.step, learner.seconds, time.monotonic(), []
+    for values in undo.enter_context(closing(learner.run())):
+        step, remark = learner.step, ""
+        learner.seconds = earlier_seconds + time.monotonic() - started
+        validating = step % config.validate_every == 0 or step == learner.steps
+        saving = validating or step % config.save_every == 0
+        # A row holds the means since the last. Every checkpoint ends one, so that resuming loses no values.
+        unlogged.append(values)
+        if saving or step % config.log_every == 0:
+            means, unlogged = {name: fmean(row[name] for row in unlogged) for name in values}, []
+            if cluster.leads:
+                logs.add("train", step, means | {"seconds": learner.seconds})
+        if validating and learner.held_out:
+            loss = cluster.from_leader(validate)
+            remark = f"  validation {loss:.4f}{' (best)' if loss == learner.best else ''}"
+            if learner.plateau:
+                learner.plateau.step(loss)
+        if saving:  # last: a run killed before it repeats everything above, and writes the same again
+            cluster.from_leader(lambda: learner.save(folder.last, resumable=True))
+            left = timedelta(seconds=round((time.monotonic() - started) / (step - first_step) * (learner.steps - step)))
+            say(f"step {step}/{learner.steps}  loss {means['loss']:.4f}{remark}  {left} left")
+        bars.update(bar, advance=1, description=f"Training, loss {values['loss']:.4f}")

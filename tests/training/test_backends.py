@@ -27,7 +27,7 @@ def terms_and_gradients(objective, batch, backend):
     """A gradient for each term and layer. Alone, that of a bias in front of a batch norm would be mere rounding."""
     objective, gradients = deepcopy(objective), {}
     with pyfuse.use_backend(backend):
-        terms = objective(batch, None)
+        terms = objective(batch, (0,))
     for name, term in terms.items():
         objective.zero_grad()
         term.backward(retain_graph=True)

@@ -9,8 +9,9 @@ from pyfuse.errors import InputError
 from pyfuse.io import find_pairs, luma, read_infrared, read_visible
 from pyfuse.losses import saliency
 from pyfuse.training.config import load_config
-from pyfuse.training.data import overlap, split_data
-from pyfuse.training.sampler import PairStore, Place, Sampler
+from pyfuse.training.data import split_data
+from pyfuse.training.sampler import Place, Sampler
+from pyfuse.training.store import PairStore, overlap
 
 
 def sampler_of(root, channels=1, **settings):

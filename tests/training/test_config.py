@@ -7,7 +7,7 @@ import pyfuse
 from pyfuse.errors import InputError
 from pyfuse.training import config
 from pyfuse.training.config import SETTINGS
-from pyfuse.training.updater import one_cycle
+from pyfuse.training.optimiser import one_cycle
 
 
 def load_config(path=None, **settings):
@@ -48,23 +48,23 @@ def test_a_bad_file_is_named(tmp_path, content, cause):
         ({"colour": 1}, "unknown setting 'colour'"),
         ({"preset": "m8"}, "unknown preset 'm8'.*bcmfifuse-m7"),
         ({"architecture": "unet"}, "unknown architecture 'unet'"),
-        ({"batch": 0}, "batch must be above 0"),
-        ({"batch": True}, "batch must be a whole number"),
-        ({"steps": 1.5}, "steps must be a whole number"),
+        ({"batch": 0}, "batch must be greater than 0, not 0"),
+        ({"batch": True}, "batch must be a valid integer"),
+        ({"steps": 1.5}, "steps must be a valid integer"),
         ({"steps": 0}, "steps or epochs"),
         ({"steps": 1, "epochs": 1}, "steps and epochs"),
         ({"learning_rate": float("nan")}, "learning_rate must be a finite number"),
-        ({"learning_rate": "1e-3"}, "learning_rate must be a finite number"),
+        ({"learning_rate": "1e-3"}, "learning_rate must be a valid number"),
         ({"precision": "half"}, "precision must be 'float32', 'bfloat16' or"),
-        ({"weights": 3}, "weights must be a table"),
+        ({"weights": 3}, "weights must be a valid dictionary"),
         ({"weights": {"ssim": -1}}, r"weights\.ssim must be"),
         ({"weights": {"adversarial": 1}}, "unknown bcmfifuse loss term 'adversarial'"),
         ({"preset": "plain", "weights": {"intensity": 0, "signed_detail": 0, "ssim": 0}}, "weight one of"),
         ({"options": {"channels": 3}}, "unknown bcmfifuse option 'channels'"),
-        ({"options": {"ffb": "false"}}, r"options\.ffb must be true or false"),
-        ({"augment": {"flip": 2}}, r"augment\.flip is a probability"),
-        ({"window": [1]}, "window"),
-        ({"zoom": 2}, "zoom is a probability"),
+        ({"options": {"ffb": "false"}}, r"options\.ffb must be a valid boolean"),
+        ({"augment": {"flip": 2}}, r"augment\.flip must be less than or equal to 1"),
+        ({"window": ["cold", 1]}, r"window\.0 must be a valid number"),
+        ({"zoom": 2}, "zoom must be less than or equal to 1"),
         ({"augment": {"spin": 1}}, "unknown augmentation 'spin'"),
         ({"resize": 32}, "crop = 64 does not fit"),
         ({"preset": "bcmfifuse-paper", "batch": 1}, "triplet .* batch must be 2"),

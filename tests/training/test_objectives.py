@@ -9,7 +9,8 @@ from pyfuse.models import Discriminator, build_model
 from pyfuse.training import terms
 from pyfuse.training.augment import Batch
 from pyfuse.training.config import load_config
-from pyfuse.training.objectives import objectives_for
+from pyfuse.training.objectives import objectives_for, random_labels
+from pyfuse.training.optimiser import make_optimisation
 from pyfuse.training.sampler import Draw
 from pyfuse.training.updater import Updater
 
@@ -21,11 +22,15 @@ def built(preset, **settings):
     return config, model, objectives_for(model, None, config)
 
 
+def updater_of(objective, config):
+    return Updater(objective, make_optimisation(objective, config, torch.device("cpu"), ExitStack()), config, Cluster())
+
+
 @pytest.mark.parametrize("clip", [0, 0.5])
 def test_updates_match_a_plain_training_loop(clip):
     config, _, (objective,) = built("bcmfifuse-paper", clip=clip, learning_rate=1e-3, accumulate=2)
     _, model, (plain,) = built("bcmfifuse-paper")
-    updater = Updater(objective, config, Cluster(), torch.device("cpu"), ExitStack())
+    updater = updater_of(objective, config)
     optimiser = torch.optim.Adam(plain.parameters(), 1e-3)
     for _ in range(3):
         batches = [Batch(*torch.rand(4, 4, 1, 16, 16)) for _ in range(2)]
@@ -54,7 +59,7 @@ def test_updates_match_a_plain_training_loop(clip):
 def test_a_zero_weight_skips_the_work(monkeypatch):
     monkeypatch.setitem(terms.IMAGE_TERMS, "ssim", lambda *_: pytest.fail("computed"))
     _, model, (objective,) = built("bcmfifuse-paper", weights={"ssim": 0, "reconstruction": 0})
-    assert set(objective(Batch(*torch.rand(4, 2, 1, 16, 16)), None)) == {"intensity", "detail", "triplet"}
+    assert set(objective(Batch(*torch.rand(4, 2, 1, 16, 16)), (0,))) == {"intensity", "detail", "triplet"}
     assert len(list(objective.parameters())) == len(list(model.parameters()))
     assert len(built("gan-luma", weights={"adversarial": 0})[2]) == 1
 
@@ -77,13 +82,14 @@ def test_the_discriminator_sees_every_kind_in_one_batch_with_its_own_label(monke
     _, model, (rival, generator) = built(preset)
     ir, vi = torch.rand(2, 1, 8, 8), torch.rand(2, 3, 8, 8)
     batch = Batch(ir, vi, ir, vi)
-    drawn = rival.labels(torch.empty(4000), (0,))
+    drawn = random_labels(torch.empty(4000), (0,))
     torch.testing.assert_close(
         torch.stack(drawn.aminmax(dim=1)).T, torch.tensor([[0.6, 1.1], [0.7, 1.2], [0, 0.3]]), atol=0.01, rtol=0
     )
     labels = torch.tensor([[0.85], [0.95], [0.15]]).expand(3, 2)
-    assert rival(batch, labels)["discriminator"].item() == pytest.approx(judged)
-    assert generator(batch, labels)["adversarial"].item() == pytest.approx(misjudged)
+    monkeypatch.setattr("pyfuse.training.objectives.random_labels", lambda *_: labels)
+    assert rival(batch, (0,))["discriminator"].item() == pytest.approx(judged)
+    assert generator(batch, (0,))["adversarial"].item() == pytest.approx(misjudged)
     kinds = [vi, model(ir, vi)] if preset == "gan-none" else [ir.expand_as(vi), vi, model(ir, vi)]
     torch.testing.assert_close(seen, [torch.cat(kinds)] * 2)
 
@@ -108,6 +114,6 @@ def test_each_step_updates_the_discriminator_n_times_and_then_the_generator(
 
 def test_the_generators_loss_leaves_the_discriminator_alone():
     config, _, (rival, generator) = built("gan-luma")
-    updater = Updater(generator, config, Cluster(), torch.device("cpu"), ExitStack())
+    updater = updater_of(generator, config)
     updater.update([Draw(Batch(*torch.rand(4, 1, 1, 136, 136)), (0,))], 1, 1)
     assert all(parameter.grad is None for parameter in rival.parameters())

@@ -9,7 +9,7 @@ import torch
 from pyfuse.training import NonFiniteError, Soap, terms
 from pyfuse.training.augment import AUGMENTATIONS
 from pyfuse.training.learner import Learner
-from pyfuse.training.trainer import repeatable
+from pyfuse.training.repeatable import repeatable
 from tests.ops.targets import tf32
 from tests.training.test_resume import Interrupted, interrupt_at
 
@@ -72,7 +72,7 @@ def test_nan_stops_the_step_before_it_reaches_the_weights(cuda_device, tmp_path,
     monkeypatch.setitem(terms.IMAGE_TERMS, "ssim", lambda fused, batch: fused.mean() * torch.nan)
     with pytest.raises(NonFiniteError, match="step 1: the ssim term is nan; nothing was saved"):
         train_briefly(tmp_path, device=str(cuda_device), optimiser="soap")
-    assert all(weight.isfinite().all() for weight in learners[0].model.parameters())
+    assert all(weight.isfinite().all() for weight in learners[0]._objective.model.parameters())
 
 
 @pytest.mark.parametrize("deterministic", [False, True])

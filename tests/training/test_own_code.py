@@ -159,7 +159,7 @@ def test_a_run_is_not_continued_with_other_code(train):
         ("scheduler", partial(schedulers.StepLR, step_size=3)),
         ("scheduler", None),
     ]:
-        with pytest.raises(InputError, match=f"holds a run with another {name}"):
+        with pytest.raises(InputError, match=f"holds a run with another (optimiser or )?{name}"):
             train(steps=1, **first | {name: other})
     with pytest.raises(InputError, match="holds a run with other data"):
         train(steps=1, data=[Noisy()[0]] * 10, **first)
@@ -224,6 +224,18 @@ def test_a_dataset_may_give_any_usual_layout(train):
     torch.testing.assert_close(torch.cat(seen), torch.tensor([[0.2, 0.4]]).expand(6, 2))
 
 
+def test_a_datasets_items_are_read_as_fuse_reads_them(train):
+    seen = []
+
+    def watch(fused, ir, vi):
+        seen.append(ir)
+        return fused.mean()
+
+    degrees = torch.full((8, 8), 25.0)
+    train(data=[(degrees, torch.rand(3, 16, 16))], loss=watch, window=(20, 40), black_hot=True, steps=1)
+    torch.testing.assert_close(seen, [torch.full((2, 1, 16, 16), 0.75)])
+
+
 class Cropping(Net):
     def forward(self, ir, vi):
         return super().forward(ir, vi)[0][..., 1:, 1:]
@@ -251,10 +263,10 @@ GREY = torch.zeros(16, 16)
         ({"scheduler": schedulers.ConstantLR, "schedule": "constant"}, "schedule and scheduler"),
         ({"data": DataLoader(Noisy())}, "a DataLoader has no numbered pairs"),
         ({"data": [(GREY, GREY, 7)]}, r"data\[0\]: must be a pair"),
-        ({"data": [(GREY + 255, GREY)]}, r"data\[0\]'s ir: floats must lie in 0-1"),
-        ({"data": [(torch.rand(3, 16, 16), GREY)]}, "infrared is in colour"),
-        ({"data": [(GREY, GREY[1:])]}, "ir is 16x16 but vi is 16x15"),
-        ({"black_hot": True}, "pair options do not apply"),
+        ({"data": [(GREY, GREY + 255)]}, r"data\[0\]'s vi: .*0-1"),
+        ({"data": [(torch.rand(3, 16, 16), GREY)]}, r"data\[0\]'s ir: .*colour"),
+        ({"data": [(GREY, GREY[8:])]}, r"data\[0\]'s ir and data\[0\]'s vi: .*16x8"),
+        ({"optimiser": optim.LBFGS, "precision": "float16"}, "needs a closure"),
     ],
 )
 def test_a_mistake_is_named(settings, cause, train):

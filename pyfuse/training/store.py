@@ -1,0 +1,174 @@
+"""Reads a run's pairs as `fuse` would, and keeps in memory those that fit."""
+
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from pyfuse.alignment import read_registered
+from pyfuse.devices import upload
+from pyfuse.errors import InputError
+from pyfuse.io import Pair, Picture, luma
+from pyfuse.io.picture import to_unit
+from pyfuse.losses import saliency
+from pyfuse.training.augment import Batch
+from pyfuse.training.config import Config
+from pyfuse.training.data import Item, Split
+from pyfuse.training.repeatable import CPU, seed_global_generators
+
+_WHITE = 65535  # files are held as uint16, where 8-bit values stay exact and raw thermal data keeps its fine steps
+_CHECKED_ITEMS = 16  # of a Dataset, which may be too large to read through
+
+
+class PairStore:
+    """The training pairs and then the validation pairs, by index, each as (1 + C, H, W) planes with infrared first.
+
+    It reads every file once at the start, so that a bad one stops the run then and not hours later. Files beyond
+    `cache_mb`, and a Dataset's items, are read again at each use. The checksum of an item is None if it has random
+    numbers that the run's seed does not decide.
+    """
+
+    def __init__(self, split: Split, channels: int, config: Config, on_read: Callable[[], object]) -> None:
+        self.pairs, self.training = [*split.training, *split.validation], len(split.training)
+        self.from_files = isinstance(self.pairs[0], Pair)
+        self._channels, self._resize, self._options = channels, config.resize, config.pair_options()
+        self.sizes: dict[int, tuple[int, ...]] = {}
+        self.checksums: dict[int, int | None] = {}
+        self._tables: dict[int, np.ndarray] = {}
+        self._cache: dict[int, np.ndarray] = {}
+        count, room = len(self.pairs), config.cache_mb * 2**20
+        whole = self.from_files or (config.stride and config.epochs)  # such an epoch depends on every size
+        indices = range(count) if whole else sorted({*range(0, count, -(-count // _CHECKED_ITEMS)), count - 1})
+        read = map_ahead(self._read, indices, config.workers) if self.from_files else map(self._seeded, indices)
+        for index, planes in zip(indices, read, strict=True):
+            self.sizes[index], self.checksums[index] = planes.shape[1:], zlib.crc32(planes.data)
+            if self.from_files:
+                self._tables[index] = _saliency_table(planes)
+                if planes.nbytes <= room:  # no eviction: in shuffled order, no pair is likelier than another
+                    self._cache[index] = planes
+                    room -= planes.nbytes
+            elif not np.array_equal(planes, self._seeded(index)):
+                self.checksums[index] = None
+            on_read()
+        self.streamed = len(self._tables) - len(self._cache)
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """A pair's planes, as uint16 or as float32 on 0-1, and their saliency by 8-bit value."""
+        if index in self._cache:
+            return self._cache[index], self._tables[index]
+        planes = self._read(index)
+        if not self.from_files:
+            return planes, _saliency_table(planes)
+        if zlib.crc32(planes.data) != self.checksums[index]:
+            raise InputError("it or its visible picture changed during training", subject=self.subject(index))
+        return planes, self._tables[index]
+
+    def record(self) -> dict[str, dict[str, int | None]]:
+        """The checksums of the training and of the validation pairs, by name."""
+        record: dict[str, dict[str, int | None]] = {"training": {}, "validation": {}}
+        for index, checksum in self.checksums.items():
+            record["training" if index < self.training else "validation"][self.pairs[index].name] = checksum
+        return record
+
+    def subject(self, index: int) -> str | Path:
+        """What errors call a pair."""
+        pair = self.pairs[index]
+        return pair.ir if isinstance(pair, Pair) else pair.name
+
+    def _read(self, index: int) -> np.ndarray:
+        pair = self.pairs[index]
+        ir_source, vi_source = (pair.ir, pair.vi) if isinstance(pair, Pair) else _sources(pair)
+        _, ir, vi, coverage = read_registered(ir_source, vi_source, self._options)
+        if coverage is not None:
+            inside = overlap(coverage > 0.999)
+            ir, vi = ir[inside], vi[inside]
+            if not ir.size:
+                raise InputError("does not overlap its visible picture", subject=self.subject(index))
+        vi = to_unit(vi).clip(0, 1)
+        if vi.ndim == 3 and self._channels == 1:
+            vi = luma(vi)
+        planes = np.stack([ir, *([vi] * self._channels if vi.ndim == 2 else np.moveaxis(vi, 2, 0))])
+        if self.from_files:
+            planes = np.rint(planes * _WHITE).astype(np.uint16)
+        return resized(planes, self._resize, self._resize) if self._resize else np.ascontiguousarray(planes)
+
+    def _seeded(self, index: int) -> np.ndarray:
+        seed_global_generators((index,))
+        return self._read(index)
+
+
+def _sources(item: Item) -> list[Any]:
+    """A Dataset's `(ir, vi)` in a form that `load_pair` takes. Arrays and tensors may have their channels first."""
+    pair = item.dataset[item.position]
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise InputError("must be a pair (ir, vi), and nothing more", subject=item.name)
+    sources = []
+    for side, source in zip(("ir", "vi"), pair, strict=True):
+        if isinstance(source, Tensor):
+            source = (source.float() if source.is_floating_point() else source).numpy(force=True)
+        if isinstance(source, np.ndarray):
+            channels_first = source.ndim == 3 and len(source) in (1, 3)
+            source = Picture(np.moveaxis(source, 0, 2) if channels_first else source, name=f"{item.name}'s {side}")
+        sources.append(source)
+    return sources
+
+
+def overlap(covered: np.ndarray) -> tuple[slice, slice]:
+    """A large rectangle inside a convex (H, W) mask, found by trimming the least covered side until all are whole."""
+    top, left, (bottom, right) = 0, 0, covered.shape
+    while (part := covered[top:bottom, left:right]).size:
+        shares = [side.mean() for side in (part[0], part[-1], part[:, 0], part[:, -1])]
+        if min(shares) == 1:
+            break
+        worst = shares.index(min(shares))
+        top, bottom, left, right = top + (worst == 0), bottom - (worst == 1), left + (worst == 2), right - (worst == 3)
+    return slice(top, bottom), slice(left, right)
+
+
+def unpack(planes: np.ndarray, saliency_tables: np.ndarray, device: torch.device) -> Batch:
+    """A batch from (N, 1 + C, H, W) planes, infrared first, and each plane's saliency by 8-bit value."""
+    images = _to_unit(planes, device)
+    saliencies = upload(torch.from_numpy(saliency_tables), device).gather(2, _bins(images)).view_as(images)
+    return Batch(*(part.contiguous() for maps in (images, saliencies) for part in maps.tensor_split([1], 1)))
+
+
+def _to_unit(planes: np.ndarray, device: torch.device) -> Tensor:
+    images = upload(torch.from_numpy(planes), device)
+    return images.float().div_(_WHITE) if planes.dtype == np.uint16 else images
+
+
+def _bins(images: Tensor) -> Tensor:
+    """The 8-bit value of each pixel, (N, C, H * W). Within one picture, saliency depends on nothing else."""
+    return (images * 255).round_().long().flatten(2)
+
+
+def _saliency_table(planes: np.ndarray) -> np.ndarray:
+    """Each plane's saliency by 8-bit value: 1 KB, where the map would be larger than the picture."""
+    images = _to_unit(planes[None], CPU)
+    return torch.zeros(1, len(planes), 256).scatter_(2, _bins(images), saliency(images).flatten(2))[0].numpy()
+
+
+def resized(planes: np.ndarray, height: int, width: int) -> np.ndarray:
+    """(C, H, W) planes at another size, antialiased."""
+    pictures = (Image.fromarray(plane.astype(np.float32)) for plane in planes)
+    values = np.stack([np.asarray(x.resize((width, height), Image.Resampling.BILINEAR)) for x in pictures])
+    return np.rint(values).astype(np.uint16) if planes.dtype == np.uint16 else values
+
+
+def map_ahead(function: Callable[[Any], Any], items: Iterable[Any], workers: int) -> Iterator[Any]:
+    """`map` on threads, at most `workers` items ahead; `Executor.map` would run through all and hold every result."""
+    with ThreadPoolExecutor(workers) as pool:
+        pending: deque[Future[Any]] = deque()
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
