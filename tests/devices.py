@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks.instructions.torch_ops import is_pyfuse_op
-from pyfuse.ops import cuda, first_use
+from pyfuse.ops import backend, cuda, first_use
 from tests.ops.targets import emulated
 from tests.ops.thinning import thinned
 
@@ -67,10 +67,10 @@ def cuda_device(request):
 @pytest.fixture
 def kernels_device(request):
     """The same for tests of the kernels themselves: the pretend device gives its ops to the interpreter."""
-    checks = first_use.failure, cuda.fits_hpdcb  # which it would switch off
+    failure = first_use.failure  # which the pretend device switches off
     device = request.getfixturevalue("cuda_device")
     with (
-        _interpreting(request.getfixturevalue("pretend"), *checks)
+        _interpreting(request.getfixturevalue("pretend"), failure)
         if device.type != "cuda"
         else contextlib.nullcontext()
     ):
@@ -78,7 +78,7 @@ def kernels_device(request):
 
 
 @contextlib.contextmanager
-def _interpreting(pretend, failure, fits_hpdcb):
+def _interpreting(pretend, failure):
     computing = set()  # the threads inside an op, where CPU tensors stand for the device's
 
     def compute(op, args, kwargs, on_cpu=pretend._compute):
@@ -92,12 +92,9 @@ def _interpreting(pretend, failure, fits_hpdcb):
 
     with (
         emulated(),
-        mock.patch.multiple(
-            cuda.runtime, device_type=pretend.DEVICE.type, is_capturing=torch.cuda.is_current_stream_capturing
-        ),
-        mock.patch.object(cuda, "handles", lambda x: x.is_cuda or (x.is_cpu and threading.get_ident() in computing)),
+        mock.patch.multiple(cuda, DEVICE_TYPE=pretend.DEVICE.type, is_capturing=torch.cuda.is_current_stream_capturing),
+        mock.patch.object(backend, "is_cuda", lambda x: x.is_cuda or (x.is_cpu and threading.get_ident() in computing)),
         mock.patch.object(pretend, "_compute", compute),
         mock.patch.object(first_use, "failure", failure),
-        mock.patch.object(cuda, "fits_hpdcb", fits_hpdcb),
     ):
         yield

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,7 +10,6 @@ from types import FunctionType
 from typing import Any
 from unittest import mock
 
-import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -58,36 +57,22 @@ class _Module:
         return runtime().call(function, noting, allocations)
 
 
-class _OpsRuntime(cuda.Runtime):
-    device_type = "cpu"
-
-    def __init__(self, workspace_byte: int) -> None:
-        self.module = _Module(workspace_byte)
-        self._card = self.module.describe_card(0)
-
-    def card(self, device: torch.device) -> Any:
-        return self._card
-
-    def selecting(self, device: torch.device) -> AbstractContextManager[Any]:
-        return nullcontext()
-
-    def stream(self, device: torch.device) -> int:
-        return 0
-
-    def is_capturing(self) -> bool:
-        return False
-
-
 @contextmanager
 def emulating(
     card: Card = H100, on_launch: Callable[[Launch], object] = execute, workspace_byte: int = _NAN_BYTE
 ) -> Iterator[None]:
     """Makes the CPU pass for this card. By default every block runs, and workspaces start as NaNs."""
-    with (
-        mock.patch.multiple(runtime(), card=card, on_launch=on_launch),
-        mock.patch.object(cuda, "runtime", _OpsRuntime(workspace_byte)),
-    ):
-        yield
+    with mock.patch.multiple(runtime(), card=card, on_launch=on_launch):
+        module = _Module(workspace_byte)
+        described = module.describe_card(0)
+        stand_ins = {
+            "DEVICE_TYPE": "cpu",
+            "extension": lambda: module,
+            "card": lambda device: described,
+            "cuda_stream": lambda index: 0,
+        }
+        with mock.patch.multiple(cuda, **stand_ins), mock.patch.object(backend, "is_cuda", lambda x: x.is_cpu):
+            yield
 
 
 @contextmanager

@@ -25,7 +25,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 import pyfuse
 from pyfuse.errors import BackendError
 from pyfuse.models import checkpoint
-from pyfuse.ops import cuda, first_use
+from pyfuse.ops import backend, cuda, first_use
 
 from .torch_ops import is_other_work, is_pyfuse_op
 
@@ -390,9 +390,9 @@ def pretend_gpu() -> Iterator[torch.device]:
     with (
         mock.patch.multiple(torch.cuda, **imitations),
         mock.patch.multiple(Tensor, pin_memory=lambda x: _pinned(x.clone()), is_pinned=_is_pinned),
-        mock.patch.object(cuda, "handles", _is_on_device),
-        mock.patch.object(cuda.runtime, "device_type", DEVICE.type),
-        mock.patch.object(cuda, "fits_hpdcb", lambda *_: True),
+        mock.patch.object(backend, "is_cuda", _is_on_device),
+        mock.patch.object(cuda, "DEVICE_TYPE", DEVICE.type),
+        mock.patch.object(cuda, "card", lambda device: SimpleNamespace(tensor_cores=True, fits_hpdcb=lambda *_: True)),
         mock.patch.object(first_use, "failure", lambda *_: ""),
         mock.patch.object(checkpoint, "save", save),
     ):

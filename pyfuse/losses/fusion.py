@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from pyfuse.errors import InputError
 from pyfuse.losses.similarity import DataclassModule
 from pyfuse.ops.checks import check_alike, check_map
+from pyfuse.ops.filters import widened
 from pyfuse.ops.plane_loss import CONTENT, DETAIL, RECONSTRUCTION, SIGNED_DETAIL, ContentIn, DetailIn, ReconstructionIn
 from pyfuse.ops.saliency import EVEN_WEIGHT_FLOOR, INTENSITY, SALIENCY, IntensityIn, SaliencyIn
 from pyfuse.ops.ssim import SELECTED_SSIM, VARIANCE_TIE, SelectedSsimIn
 from pyfuse.ops.triplet import TRIPLET, TripletIn
 
-Stages = Sequence[tuple[Tensor, Tensor, Tensor]]
-Label = Tensor | float
+type Stages = Sequence[tuple[Tensor, Tensor, Tensor]]
+type Label = Tensor | float
 
 
 def saliency(image: Tensor) -> Tensor:
@@ -156,7 +157,7 @@ def traditional_loss(fused: Tensor, ir: Tensor, vi: Tensor, alpha: float = 0.5, 
     """
     ir = _per_channel(ir, fused)
     check_alike(fused=fused, ir=ir, vi=vi)
-    return (fused - beta * ir - alpha * vi).abs().mean()
+    return (widened(fused) - beta * widened(ir) - alpha * widened(vi)).abs().mean()
 
 
 def content_loss(fused: Tensor, ir: Tensor, vi: Tensor, xi: float = 5.0) -> Tensor:
@@ -220,8 +221,7 @@ def _per_channel(ir: Tensor, fused: Tensor) -> Tensor:
 
 
 def _label_error(scores: Tensor, label: Label) -> Tensor:
-    precise = scores if scores.element_size() >= 4 else scores.float()
-    return (precise - label).square().mean()
+    return (widened(scores) - label).square().mean()
 
 
 class IntensityLoss(nn.Module):

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pyfuse.ops.checks import check_alike
+from pyfuse.ops.filters import widened
 from pyfuse.ops.ssim import WINDOW, plane_ssim
 
 SCALE_EXPONENTS = (0.0448, 0.2856, 0.3001, 0.2363, 0.1333)
@@ -51,7 +52,7 @@ def ms_ssim(x: Tensor, y: Tensor, data_range: float = 1.0) -> Tensor:
     (0.97, 0.97)
     """
     check_alike(SMALLEST_MS_SSIM_SIDE, x=x, y=y)
-    x, y = (image.to(torch.promote_types(image.dtype, torch.float32)) for image in (x, y))
+    x, y = widened(x), widened(y)
     scales = []
     for _ in SCALE_EXPONENTS[:-1]:
         scales.append(plane_ssim(x, y, data_range, luminance=False))

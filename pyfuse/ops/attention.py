@@ -13,7 +13,7 @@ from pyfuse.ops.conv import CONV3X3, Conv, Conv3x3In
 from pyfuse.ops.dispatch import Op
 from pyfuse.ops.filters import conv_flops, same_conv
 from pyfuse.ops.gating import GATE, Gated, Poolings
-from pyfuse.ops.op import Draw, Output
+from pyfuse.ops.op import Draw, Output, Outputs
 
 
 class Modality(NamedTuple):
@@ -90,7 +90,7 @@ class ChannelGates(Op[ChannelGatesIn]):
         by_max = _softmax_of_mean_one(ir_max.sigmoid() + vi_max.sigmoid())
         return [(by_mean + by_max) / 4]
 
-    def outputs(self, args: ChannelGatesIn) -> list[Output | None]:
+    def outputs(self, args: ChannelGatesIn) -> Outputs:
         gate = Output(args.ir_mean.shape)
         return [gate, gate if args.per_modality else None]
 
@@ -151,7 +151,7 @@ class SpatialAttention(Op[SpatialAttentionIn]):
         exp = (ir + vi).exp()  # the sum lies in (0, 2), so no maximum need be subtracted
         return [ir, vi, exp / exp.mean((2, 3), keepdim=True)]
 
-    def outputs(self, args: SpatialAttentionIn) -> list[Output | None]:
+    def outputs(self, args: SpatialAttentionIn) -> Outputs:
         batch, _, height, width = args.ir_maps.shape
         gate = Output((batch, args.ir_weight.shape[0], height, width))
         return [gate, gate, gate]
@@ -199,10 +199,8 @@ class AttentionGates(Op[AttentionGatesIn]):
         spatial, channel = _parts(args)
         SPATIAL_ATTENTION.check(spatial)
         CHANNEL_GATES.check(channel)
-        if args.ir_mean.shape[0] != args.ir_maps.shape[0]:
-            raise InputError(
-                f"the poolings are of {args.ir_mean.shape[0]} images, and the maps of {args.ir_maps.shape[0]}"
-            )
+        if (pooled := args.ir_mean.shape[0]) != args.ir_maps.shape[0]:
+            raise InputError(f"the poolings are of {pooled} images, and the maps of {args.ir_maps.shape[0]}")
         if args.per_modality != (args.ir_weight.shape[0] == 1):
             raise InputError("per_modality must be true for 7x7 weights in one group, and false for two groups")
 
@@ -214,7 +212,7 @@ class AttentionGates(Op[AttentionGatesIn]):
         spatial, channel = _parts(args)
         return paired(CHANNEL_GATES(channel), combined(*SPATIAL_ATTENTION(spatial)))
 
-    def outputs(self, args: AttentionGatesIn) -> list[Output | None]:
+    def outputs(self, args: AttentionGatesIn) -> Outputs:
         batch, _, height, width = args.ir_maps.shape
         channel, spatial = Output(args.ir_mean.shape, dtype=args.ir_mean.dtype), Output((batch, 1, height, width))
         return [channel, spatial, channel, spatial] if args.per_modality else [channel, spatial, None, None]

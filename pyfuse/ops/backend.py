@@ -73,6 +73,11 @@ def use_backend(name: str) -> Iterator[None]:
         _backend = previous
 
 
+def is_cuda(tensor: Tensor) -> bool:
+    """Whether it goes to the CUDA kernels. Ops ask only here, so that an interpreter can stand in for the GPU."""
+    return tensor.is_cuda
+
+
 @cache
 def extension() -> ModuleType:
     """The CPU's kernels. They live outside the package, so a checkout finds those that were installed from it."""

@@ -10,7 +10,7 @@ from pyfuse.errors import InputError
 from pyfuse.ops.checks import check_map, check_option, check_shape
 from pyfuse.ops.conv import Norm
 from pyfuse.ops.dispatch import Op
-from pyfuse.ops.op import Draw, Output, feature_map
+from pyfuse.ops.op import Draw, Output, Outputs, feature_map
 
 
 def batch_norm(x: Tensor, norm: Norm, momentum: float, eps: float, relu: bool) -> Tensor:
@@ -58,7 +58,7 @@ class BatchNorm(Op[BatchNormIn]):
         y = (x - mean[:, None, None]) * scale[:, None, None] + bias[:, None, None]
         return [values.to(args.x.dtype) for values in (y.relu() if args.relu else y, mean.detach(), variance.detach())]
 
-    def outputs(self, args: BatchNormIn) -> list[Output | None]:
+    def outputs(self, args: BatchNormIn) -> Outputs:
         moment = Output(args.weight.shape, dtype=torch.float32)
         return [feature_map(args.x, args.x.shape[1]), moment, moment]
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pyfuse.ops.checks import check_alike, check_map, check_option, check_shape
 from pyfuse.ops.dispatch import Op
-from pyfuse.ops.op import Draw, Output
+from pyfuse.ops.op import Draw, Output, Outputs
 
 _MAX_SIDE = 4096
 
@@ -54,7 +54,7 @@ class BlockMeans(Op[BlockMeansIn]):
     def reference(self, args: BlockMeansIn) -> list[Tensor]:
         return [F.avg_pool2d(args.image, args.side, ceil_mode=True)]
 
-    def outputs(self, args: BlockMeansIn) -> list[Output | None]:
+    def outputs(self, args: BlockMeansIn) -> Outputs:
         return [Output(_in_blocks(args.image, args.image.shape[1], args.side))]
 
     def example(self, draw: Draw) -> BlockMeansIn:

@@ -57,9 +57,8 @@ def check_conv(name: str, weight: Tensor, bias: Tensor, shape: tuple[int, ...]) 
 def check_option(name: str, value: float, low: float, high: float = inf) -> None:
     """It is finite, and within the bounds."""
     if not (low <= value <= high and value < inf):
-        raise InputError(
-            f"{name} must be {f'between {low} and {high}' if high < inf else f'{low} or more'}, not {value}"
-        )
+        bounds = f"between {low} and {high}" if high < inf else f"{low} or more"
+        raise InputError(f"{name} must be {bounds}, not {value}")
 
 
 def check_positive(name: str, value: float) -> None:

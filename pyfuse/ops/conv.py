@@ -8,16 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pyfuse.errors import InputError
-from pyfuse.ops import cuda
+from pyfuse.ops import backend, cuda
 from pyfuse.ops.checks import check_conv, check_map, check_option, check_shape, out_channels
 from pyfuse.ops.dispatch import Op
 from pyfuse.ops.filters import conv_flops, same_conv
 from pyfuse.ops.gating import Pooled, Poolings
-from pyfuse.ops.op import Draw, Output, feature_map
+from pyfuse.ops.op import Draw, Outputs, feature_map
 
-Conv = tuple[Tensor, Tensor]
+type Conv = tuple[Tensor, Tensor]
 """A weight and its bias."""
-Norm = tuple[Tensor, Tensor, Tensor, Tensor]
+type Norm = tuple[Tensor, Tensor, Tensor, Tensor]
 """A batch norm's weight, bias, running mean and running variance."""
 
 DILATIONS = (1, 2, 3)
@@ -60,7 +60,7 @@ class _Convolution[In: tuple[Any, ...]](Op[In]):
 
     uses_tensor_cores = True
 
-    def outputs(self, args: In) -> list[Output | None]:
+    def outputs(self, args: In) -> Outputs:
         return [feature_map(args[0], args[1].shape[0])]
 
     def flops(self, args: In) -> int:
@@ -72,9 +72,8 @@ class _Convolution[In: tuple[Any, ...]](Op[In]):
 
 def _check_layer(args: Conv3x3In | NormedConv3x3In, rows: int, columns: int) -> None:
     check_map("x", args.x)
-    check_conv(
-        "the 3x3 convolution", args.weight, args.bias, (out_channels(args.weight), args.x.shape[1], rows, columns)
-    )
+    shape = out_channels(args.weight), args.x.shape[1], rows, columns
+    check_conv("the 3x3 convolution", args.weight, args.bias, shape)
     if args.skip is not None:
         check_shape("skip", args.skip, args.x.shape)
     check_option("slope", args.slope, 0, 1)
@@ -89,7 +88,7 @@ class Conv3x3(_Convolution[Conv3x3In]):
 
     def check(self, args: Conv3x3In) -> None:
         taps = args.weight.shape[2:]
-        if taps in ((1, 1), (1, 3), (3, 1)) and cuda.handles(args.weight):
+        if taps in ((1, 1), (1, 3), (3, 1)) and backend.is_cuda(args.weight):
             _check_layer(args, *taps)
             check_option("dilation", args.dilation, 1, max(taps))
         else:
@@ -213,10 +212,10 @@ class Hpdcb(_Convolution[HpdcbIn]):
     def composed(self, args: HpdcbIn) -> list[Tensor]:
         return _pyramid(args, lambda x, conv, dilation: CONV3X3(Conv3x3In(x, *conv, None, 0.0, dilation))[0])
 
-    def outputs(self, args: HpdcbIn) -> list[Output | None]:
+    def outputs(self, args: HpdcbIn) -> Outputs:
         channels = args.square_weight.shape[0]
         # A byte for each output says which branches passed their last ReLU. CUDA moves eight channels' at once.
-        padded = (channels + 7) // 8 * 8 if cuda.handles(args.x) else channels
+        padded = (channels + 7) // 8 * 8 if backend.is_cuda(args.x) else channels
         return [feature_map(args.x, channels), feature_map(args.x, padded, torch.uint8)]
 
     def flops(self, args: HpdcbIn) -> int:
@@ -234,9 +233,8 @@ class Hpdcb(_Convolution[HpdcbIn]):
         channels = draw.channels
         rows = [draw.conv(channels, channels, 1, 3, offset=1 / 32) for _ in DILATIONS]
         columns = [draw.conv(channels, channels, 3, 1, offset=1 / 512) for _ in DILATIONS]
-        return _hpdcb_arguments(
-            draw.steps(draw.shape, -2, 2, 1 / 2), rows, columns, draw.conv(channels, channels, 3, 3)
-        )
+        x = draw.steps(draw.shape, -2, 2, 1 / 2)
+        return _hpdcb_arguments(x, rows, columns, draw.conv(channels, channels, 3, 3))
 
 
 CONV3X3, NORMED_CONV3X3, HPDCB = Conv3x3(), NormedConv3x3(), Hpdcb()

@@ -26,13 +26,13 @@ def neighbours(padded: Tensor) -> list[Tensor]:
     return [padded[:, :, y : y + height, x : x + width] for y in range(3) for x in range(3)]
 
 
-def _neighbours(image: Tensor) -> list[Tensor]:
+def _replicated_neighbours(image: Tensor) -> list[Tensor]:
     return neighbours(F.pad(image, (1, 1, 1, 1), mode="replicate"))
 
 
 def sobel(image: Tensor) -> tuple[Tensor, Tensor]:
     """The horizontal and vertical Sobel responses, divided by 8. Exactly zero on a flat patch."""
-    nw, n, ne, w, _, e, sw, s, se = _neighbours(image)
+    nw, n, ne, w, _, e, sw, s, se = _replicated_neighbours(image)
     return ((ne - nw) + 2 * (e - w) + (se - sw)) / 8, ((sw - nw) + 2 * (s - n) + (se - ne)) / 8
 
 
@@ -42,17 +42,8 @@ def edge_strength(image: Tensor) -> Tensor:
 
 
 def laplacian(image: Tensor) -> Tensor:
-    _, n, _, w, centre, e, _, s, _ = _neighbours(image)
+    _, n, _, w, centre, e, _, s, _ = _replicated_neighbours(image)
     return (n + s) + (w + e) - 4 * centre
-
-
-def gaussian_means(image: Tensor) -> Tensor:
-    """Means over every valid 11x11 Gaussian window of sigma 1.5."""
-    # Made on the device, since a CUDA graph cannot hold a copy of `gaussian_taps` from the host.
-    taps = torch.exp(-(torch.arange(-5, 6, dtype=image.dtype, device=image.device) ** 2) / 4.5)
-    channels = image.shape[1]
-    taps = (taps / taps.sum()).expand(channels, 1, 1, 11)
-    return F.conv2d(F.conv2d(image, taps, groups=channels), taps.mT, groups=channels)
 
 
 def gaussian_taps(count: int, sigma: float) -> list[float]:
@@ -72,6 +63,11 @@ def along(x: Tensor, taps: Sequence[float] | Sequence[Tensor], axis: int, stride
 
 def separable(x: Tensor, taps: Sequence[float]) -> Tensor:
     return along(along(x, taps, -2), taps, -1)
+
+
+def widened(x: Tensor) -> Tensor:
+    """In float32, unless it has more precision."""
+    return x if x.element_size() >= 4 else x.float()
 
 
 def root(square: Tensor) -> Tensor:

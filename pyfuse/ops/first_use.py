@@ -1,8 +1,9 @@
 """Tries each CUDA op on a tiny case before a process first relies on it, since users have cards that we never see."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,10 +11,8 @@ from torch import Tensor
 
 from pyfuse.errors import BackendError
 from pyfuse.ops import cuda
+from pyfuse.ops.binding import Kernels
 from pyfuse.ops.op import Draw, OpDefinition
-
-RunKernels = Callable[[Any], list[Tensor]]
-"""Gives an op's results and then its gradients for `upstream`, from its kernels and without autograd."""
 
 SIZE = (13, 19)
 
@@ -23,32 +22,31 @@ _TOLERANCES = {torch.bfloat16: 2**-6, torch.float16: 2**-8}
 _FULL_PRECISION_TOLERANCE = 2**-12
 
 _verdicts: dict[tuple[str, torch.device, torch.dtype, int, bool], str] = {}
-_announced: set[str] = set()
 
 
-def failure(op: OpDefinition[Any], run: RunKernels, device: torch.device, dtype: torch.dtype, channels: int) -> str:
+def failure(kernels: Kernels[Any], device: torch.device, dtype: torch.dtype, channels: int) -> str:
     """Why the op's kernels for this type and width cannot be trusted here, or "" if they can."""
+    op = kernels.definition
     tf32 = op.uses_tensor_cores and dtype == torch.float32 and cuda.allows_tf32()
     key = (op.name, device, dtype, channels, tf32)
     verdict = _verdicts.get(key)
     if verdict is None:
         try:
-            cuda.runtime.card(device)
+            cuda.card(device)
         except BackendError as error:
             return str(error)
-        if cuda.runtime.is_capturing():
+        if cuda.is_capturing():
             return ""  # the comparison waits for the GPU, which a capture forbids
         # A new thread is outside the caller's autocast, inference mode and checkpointing hooks.
         with ThreadPoolExecutor(1) as thread:
-            verdict = _verdicts[key] = thread.submit(_compare, op, run, *key[1:]).result()
+            verdict = _verdicts[key] = thread.submit(_compare, kernels, *key[1:]).result()
     return verdict
 
 
+@cache
 def announce(reason: str) -> None:
     """Warns, once for each reason, that the reference runs in a kernel's place."""
-    if reason not in _announced:
-        _announced.add(reason)
-        warnings.warn(f"pyfuse runs plain PyTorch, because {reason}", stacklevel=2)
+    warnings.warn(f"pyfuse runs plain PyTorch, because {reason}", stacklevel=2)
 
 
 def placed(op: OpDefinition[Any], args: Any, device: torch.device | str, dtype: torch.dtype) -> Any:
@@ -69,16 +67,15 @@ def upstream(results: Sequence[Tensor]) -> list[Tensor]:
     return [draw.steps(y.shape, 1, 8, 1 / 4).to(y) for y in results]
 
 
-def _compare(
-    op: OpDefinition[Any], run: RunKernels, device: torch.device, dtype: torch.dtype, channels: int, tf32: bool
-) -> str:
+def _compare(kernels: Kernels[Any], device: torch.device, dtype: torch.dtype, channels: int, tf32: bool) -> str:
+    op = kernels.definition
     args = placed(op, op.example(Draw((2, channels, *SIZE), op.margin)), device, dtype)
     if op.cuda_limit(args):
         return ""  # such a call never reaches this kernel
     subject = f"the CUDA {op.name} kernel for {channels} channels of {dtype} on {device}"
     request = "please report this with the output of `pyfuse doctor`"
     try:
-        got = [x.to("cpu", torch.float64) for x in run(args)]
+        got = [x.to("cpu", torch.float64) for x in _from_kernels(kernels, args)]
     except torch.OutOfMemoryError:
         raise  # which says nothing about the kernel
     except RuntimeError as error:
@@ -88,6 +85,18 @@ def _compare(
         if not ((found - want).abs() <= tolerance * (want.abs() + want.square().mean().sqrt())).all():
             return f"{subject} disagrees with its reference; {request}"
     return ""
+
+
+@torch.no_grad()
+def _from_kernels(kernels: Kernels[Any], args: Any) -> list[Tensor]:
+    """The results and gradients, without autograd: its one thread for the device may be the one that waits for us."""
+    needs_grad = [x is not None and x.requires_grad for x in args[: kernels.tensor_count]]
+    results, saved = kernels.forward(args, needs_grad)
+    found = [y for y in results if y is not None]
+    if any(needs_grad):
+        grads = [*upstream(found), *[None] * (len(results) - len(found))]
+        found += [x for x in kernels.backward(args, saved, grads, needs_grad) if x is not None]
+    return found
 
 
 def _from_reference(op: OpDefinition[Any], args: Any) -> list[Tensor]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pyfuse.ops.checks import check_alike, check_map, check_shape
 from pyfuse.ops.dispatch import Op
-from pyfuse.ops.op import Draw, Output
+from pyfuse.ops.op import Draw, Output, Outputs
 
 
 class Poolings(NamedTuple):
@@ -45,7 +45,7 @@ class Pool(Op[PoolIn]):
         maps = torch.cat([x.mean(1, keepdim=True), x.amax(1, keepdim=True)], 1)
         return [x.mean((2, 3)), x.amax((2, 3)), maps]
 
-    def outputs(self, args: PoolIn) -> list[Output | None]:
+    def outputs(self, args: PoolIn) -> Outputs:
         return [*_poolings_of(args.x.shape), Output(args.x.shape[:2], dtype=torch.float32)]
 
     def example(self, draw: Draw) -> PoolIn:
@@ -73,7 +73,7 @@ class Pooled[In: tuple[Any, ...]](Op[In]):
         (y,) = self._producer(args)
         return [y, *pool(y)]
 
-    def outputs(self, args: In) -> list[Output | None]:
+    def outputs(self, args: In) -> Outputs:
         y = self._producer.outputs(args)[0]
         assert y
         return [y, *_poolings_of(y.shape)]

@@ -9,7 +9,7 @@ from pyfuse.errors import InputError
 from pyfuse.io.picture import luma
 from pyfuse.ops.checks import check_shape
 from pyfuse.ops.dispatch import Op
-from pyfuse.ops.op import Draw, Output, feature_map
+from pyfuse.ops.op import Draw, Output, Outputs, feature_map
 
 
 def unit_luma(image: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ class UnitLuma(Op[UnitLumaIn]):
     def reference(self, args: UnitLumaIn) -> list[Tensor]:
         return [_luma(args.image).div_(255)]
 
-    def outputs(self, args: UnitLumaIn) -> list[Output | None]:
+    def outputs(self, args: UnitLumaIn) -> Outputs:
         return [_plane_of(args.image)]
 
     def example(self, draw: Draw) -> UnitLumaIn:
@@ -87,7 +87,7 @@ class WithLuma(Op[WithLumaIn]):
         steps = (change if args.coverage is None else change.mul_(args.coverage)).round_().short()
         return [(args.image + steps).clamp_(0, 255).byte().contiguous(memory_format=torch.channels_last)]
 
-    def outputs(self, args: WithLumaIn) -> list[Output | None]:
+    def outputs(self, args: WithLumaIn) -> Outputs:
         return [feature_map(args.image, args.image.shape[1])]
 
     def example(self, draw: Draw) -> WithLumaIn:

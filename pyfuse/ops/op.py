@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-MaybeTensors = Sequence[Tensor | None]
+type MaybeTensors = Sequence[Tensor | None]
+type Outputs = list[Output | None]
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -121,7 +122,7 @@ class OpDefinition[In: tuple[Any, ...]]:
         """The definition, in plain PyTorch."""
         raise NotImplementedError
 
-    def outputs(self, args: In) -> list[Output | None]:
+    def outputs(self, args: In) -> Outputs:
         """The results, the optional results (None where there is none) and the extras.
 
         By default it is one map of the first argument's shape.

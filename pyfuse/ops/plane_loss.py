@@ -8,7 +8,7 @@ from torch import Tensor
 from pyfuse.ops.checks import check_alike, check_option
 from pyfuse.ops.dispatch import Op
 from pyfuse.ops.filters import edge_strength, laplacian, sobel
-from pyfuse.ops.op import Draw, Output
+from pyfuse.ops.op import Draw, Output, Outputs
 
 
 class PlaneLoss[In: tuple[Any, ...]](Op[In]):
@@ -36,7 +36,7 @@ class PlaneLoss[In: tuple[Any, ...]](Op[In]):
         with torch.autocast(args[0].device.type, enabled=False):
             return [self.definition(args).mean((2, 3))]
 
-    def outputs(self, args: In) -> list[Output | None]:
+    def outputs(self, args: In) -> Outputs:
         shape = args[0].shape
         return [Output(shape[:2]), *[Output(shape)] * len(self.extras)]
 

@@ -1,6 +1,7 @@
 """Filtering that keeps every second row and column, for the metrics' pyramids and wavelets."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -11,10 +12,8 @@ from pyfuse.errors import InputError
 from pyfuse.ops.checks import check_size
 from pyfuse.ops.dispatch import Op
 from pyfuse.ops.filters import along
-from pyfuse.ops.op import Draw, Output
+from pyfuse.ops.op import Draw, Output, Outputs
 from pyfuse.ops.window_sums import SAMPLE_DTYPES
-
-_uploaded: dict[tuple[object, torch.device], Tensor] = {}
 
 
 def shrink(images: Tensor, filters: Sequence[Sequence[float]], cover: bool = False) -> Tensor:
@@ -23,17 +22,16 @@ def shrink(images: Tensor, filters: Sequence[Sequence[float]], cover: bool = Fal
     The results are tiled: the filter across picks the row of tiles, and the filter down picks the column.
     With `cover`, a last row or column that no output would read is repeated, to give one more.
     """
-    return SHRINK(ShrinkIn(images, _on_device(tuple(map(tuple, filters)), images.device), cover))[0]
+    upload = _upload if torch.compiler.is_compiling() else _upload_once
+    return SHRINK(ShrinkIn(images, upload(tuple(map(tuple, filters)), images.device), cover))[0]
 
 
-def _on_device(filters: tuple[tuple[float, ...], ...], device: torch.device) -> Tensor:
-    """Kept, since copying to a GPU would wait for it on every call."""
-    if torch.compiler.is_compiling():
-        return torch.tensor(filters, dtype=torch.float64, device=device)
-    if (filters, device) not in _uploaded:
-        with torch.inference_mode(False):
-            _uploaded[filters, device] = torch.tensor(filters, dtype=torch.float64, device=device)
-    return _uploaded[filters, device]
+def _upload(filters: Sequence[Sequence[float]], device: torch.device) -> Tensor:
+    return torch.tensor(filters, dtype=torch.float64, device=device)
+
+
+# Copying to a GPU waits for it. What is kept may later meet autograd, so it must be no inference tensor.
+_upload_once = cache(torch.inference_mode(False)(_upload))
 
 
 class ShrinkIn(NamedTuple):
@@ -63,7 +61,7 @@ class Shrink(Op[ShrinkIn]):
         halves = [along(padded, down.unbind(), -2, 2) for down in filters]
         return [torch.cat([torch.cat([along(x, across.unbind(), -1, 2) for x in halves], 3) for across in filters], 2)]
 
-    def outputs(self, args: ShrinkIn) -> list[Output | None]:
+    def outputs(self, args: ShrinkIn) -> Outputs:
         images, (count, taps) = args.images, args.filters.shape
         sides = [count * ((side + int(args.cover) - taps) // 2 + 1) for side in images.shape[2:]]
         return [Output((*images.shape[:2], *sides), dtype=torch.float64)]

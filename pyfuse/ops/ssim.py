@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pyfuse.ops.checks import check_option, check_positive
-from pyfuse.ops.filters import gaussian_means
 from pyfuse.ops.op import Draw
 from pyfuse.ops.plane_loss import PlaneLoss
 
@@ -34,15 +34,24 @@ class SelectedSsimIn(NamedTuple):
     tie: float
 
 
+def _gaussian_means(image: Tensor) -> Tensor:
+    """Means over every valid 11x11 Gaussian window of sigma 1.5."""
+    # Made on the device, since a CUDA graph cannot hold a copy of `gaussian_taps` from the host.
+    taps = torch.exp(-(torch.arange(-5, 6, dtype=image.dtype, device=image.device) ** 2) / 4.5)
+    channels = image.shape[1]
+    taps = (taps / taps.sum()).expand(channels, 1, 1, 11)
+    return F.conv2d(F.conv2d(image, taps, groups=channels), taps.mT, groups=channels)
+
+
 def _flops_of_means(image: Tensor) -> int:
-    """Of `gaussian_means`, which filters across and then down."""
+    """Of `_gaussian_means`, which filters across and then down."""
     batch, channels, height, width = image.shape
     return 2 * WINDOW * batch * channels * (2 * height - WINDOW + 1) * (width - WINDOW + 1)
 
 
 def _moments(image: Tensor) -> tuple[Tensor, Tensor]:
-    mean = gaussian_means(image)
-    return mean, gaussian_means(image * image) - mean * mean
+    mean = _gaussian_means(image)
+    return mean, _gaussian_means(image * image) - mean * mean
 
 
 def _similarity(
@@ -50,7 +59,7 @@ def _similarity(
 ) -> Tensor:
     (mean_x, variance_x), (mean_y, variance_y) = x, y
     c1, c2 = (0.01 * data_range) ** 2, (0.03 * data_range) ** 2
-    structure = (2 * (gaussian_means(product) - mean_x * mean_y) + c2) / (variance_x + variance_y + c2)
+    structure = (2 * (_gaussian_means(product) - mean_x * mean_y) + c2) / (variance_x + variance_y + c2)
     if not luminance:
         return structure
     return structure * (2 * mean_x * mean_y + c1) / (mean_x * mean_x + mean_y * mean_y + c1)

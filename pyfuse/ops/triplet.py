@@ -8,7 +8,8 @@ from torch import Tensor
 from pyfuse.errors import InputError
 from pyfuse.ops.checks import check_alike
 from pyfuse.ops.dispatch import Op
-from pyfuse.ops.op import Draw, Output
+from pyfuse.ops.filters import widened
+from pyfuse.ops.op import Draw, Output, Outputs
 
 
 class TripletIn(NamedTuple):
@@ -32,12 +33,12 @@ class Triplet(Op[TripletIn]):
             raise InputError("the triplet loss takes its negative from another pair, so a batch needs at least two")
 
     def reference(self, args: TripletIn) -> list[Tensor]:
-        anchor, ir, vi = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in args)
+        anchor, ir, vi = (widened(x) for x in args)
         positive = (ir + vi) / 2
         near, far = (torch.linalg.vector_norm(anchor - other, dim=1) for other in (positive, positive.roll(1, 0)))
         return [(near - far).mean((1, 2))]
 
-    def outputs(self, args: TripletIn) -> list[Output | None]:
+    def outputs(self, args: TripletIn) -> Outputs:
         return [Output(args.anchor.shape[:1], dtype=torch.float32)]
 
     def example(self, draw: Draw) -> TripletIn:

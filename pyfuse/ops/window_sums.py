@@ -10,7 +10,7 @@ from pyfuse.errors import InputError
 from pyfuse.ops.checks import check_positive, check_size
 from pyfuse.ops.dispatch import Op
 from pyfuse.ops.filters import gaussian_taps, quotient, separable
-from pyfuse.ops.op import Draw, Output
+from pyfuse.ops.op import Draw, Output, Outputs
 
 SAMPLE_DTYPES = (torch.uint8, torch.float32, torch.float64)
 EPSILON = 2.0**-52
@@ -49,7 +49,7 @@ class TripleSums[In: tuple[Any, ...]](Op[In]):
     def reference(self, args: In) -> list[Tensor]:
         return [torch.stack([term.sum((1, 2)) for term in self.terms(args[0].double(), args)], 1)]
 
-    def outputs(self, args: In) -> list[Output | None]:
+    def outputs(self, args: In) -> Outputs:
         return [Output((args[0].shape[0], self.sums), dtype=torch.float64)]
 
     def example(self, draw: Draw) -> In:

@@ -17,7 +17,7 @@ from tests.ops.targets import emulated, without_first_use_check
 )
 def test_the_fused_hpdcb_fits_where_expected(name, widest_half, widest_float):
     with emulated(CARDS[name]) as device:
-        card = cuda.runtime.card(device)
+        card = cuda.card(device)
     # Float32 weights of width 32 take 108 KiB, and a card without tensor cores holds all types as float32.
     for dtype, widest in ((torch.float16, widest_half), (torch.bfloat16, widest_half), (torch.float32, widest_float)):
         assert [width for width in (16, 32, 64) if card.fits_hpdcb(dtype, width)] == [*range(16, widest + 1, 16)]

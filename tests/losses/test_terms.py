@@ -168,7 +168,8 @@ def test_one_tensor_can_stand_on_both_sides():
 
 def test_half_precision_images_are_scored_in_float32(triple):
     halves = triple[0].bfloat16()
-    for loss in (losses.ssim_loss, losses.detail_loss, losses.intensity_loss, losses.content_loss):
+    for name in ("ssim", "detail", "intensity", "content", "traditional"):
+        loss = getattr(losses, f"{name}_loss")
         with torch.autocast("cpu", torch.bfloat16):
             got = loss(*halves)
         assert got.item() == near(loss(*halves.float()).item())

@@ -26,7 +26,7 @@ def poisoned_outputs(monkeypatch):
 @pytest.fixture(autouse=True)
 def nothing_checked_yet(monkeypatch):
     monkeypatch.setattr(first_use, "_verdicts", {})
-    monkeypatch.setattr(first_use, "_announced", set())
+    first_use.announce.cache_clear()
 
 
 def running_on(request):

@@ -11,6 +11,8 @@ from benchmarks.instructions.emulation import emulating
 from benchmarks.instructions.toolchain import Unavailable
 from pyfuse.ops import cuda, first_use
 
+_REAL_EXTENSION = cuda.extension
+
 
 @contextlib.contextmanager
 def skipping_if_unavailable():
@@ -34,14 +36,14 @@ def emulated(card=H100, single=False, **options):
 
 def is_interpreted():
     """Whether the CUDA kernels now run on the interpreter, where a test must keep its sizes small."""
-    return type(cuda.runtime) is not cuda.Runtime
+    return cuda.extension is not _REAL_EXTENSION
 
 
 def single_block(device):
     """Tells the kernels that the card has one multiprocessor with room for one block, which then walks every tile."""
-    card = cuda.runtime.module.describe_card(device.index or 0)
+    card = cuda.extension().describe_card(device.index or 0)
     card.multiprocessors = card.resident_blocks = 1
-    return mock.patch.object(cuda.runtime, "card", lambda device: card)
+    return mock.patch.object(cuda, "card", lambda device: card)
 
 
 def without_first_use_check():

@@ -14,7 +14,7 @@ from pyfuse import losses, use_backend
 from pyfuse.errors import BackendError
 from pyfuse.models import BCMFIFuse, TwoBranchGenerator
 from pyfuse.nn import HPDCB
-from pyfuse.ops import conv, cuda, first_use
+from pyfuse.ops import backend, conv, cuda, first_use
 from pyfuse.ops.dispatch import cuda_failure
 from pyfuse.ops.doctor import cuda_kernels
 from pyfuse.ops.op import FLOAT_DTYPES
@@ -156,7 +156,7 @@ def test_a_wrong_kernel_is_announced_once_and_replaced(faulty_backward):
 
 def test_the_check_waits_until_a_capture_ends(faulty_backward):
     key = ("gate", torch.device("cpu"), torch.float32, 16)
-    with mock.patch.object(cuda.runtime, "is_capturing", return_value=True):
+    with mock.patch.object(cuda, "is_capturing", return_value=True):
         assert not cuda_failure(*key)
     assert cuda_failure(*key)
 
@@ -182,9 +182,8 @@ def test_the_check_runs_outside_a_compiled_graph():
 
 def test_missing_kernels_are_announced_with_the_fix():
     x = torch.rand(1, 1, 12, 12)
-    runtime = cuda.Runtime()
-    runtime.device_type = "cpu"
-    with mock.patch.object(cuda, "runtime", runtime), mock.patch.dict("sys.modules", _pyfuse_cuda=None):
+    cuda.extension.cache_clear()
+    with mock.patch.object(backend, "is_cuda", return_value=True), mock.patch.dict("sys.modules", _pyfuse_cuda=None):
         with use_backend("auto"), pytest.warns(UserWarning, match="reinstall with nvcc"):
             assert losses.ssim(x, x).item() == pytest.approx(1)
         with use_backend("native"), pytest.raises(BackendError, match="reinstall with nvcc"):
