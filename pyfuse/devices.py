@@ -19,6 +19,7 @@ def choose_device(name: str, share: bool = False) -> torch.device:
 
     With `share`, ranks beyond the number of cards share them, where otherwise that is an error.
 
+    >>> from pyfuse.devices import choose_device
     >>> choose_device("cpu")
     device(type='cpu')
     """

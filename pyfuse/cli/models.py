@@ -18,7 +18,7 @@ def models() -> None:
         if name in SHIPPED:
             parameters = sum(parameter.numel() for parameter in load_model(name).parameters())
             kilobytes = shipped_path(name).stat().st_size / 1000
-            say(f"{name:15} {parameters:7,} parameters  {kilobytes:4.0f} kB  {SHIPPED[name].purpose}")
+            say(f"{name:15} {parameters:7,} parameters  {kilobytes:4.0f} kB  {SHIPPED[name]}")
         else:
             summary = (ARCHITECTURES[name].__doc__ or "").strip().partition("\n")[0].rstrip(".")
             say(f"{name:15} {'no stored weights':>18}{'':11}{summary}".rstrip())

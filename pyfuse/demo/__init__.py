@@ -4,8 +4,9 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from pyfuse.demo.scene import Scene, night_scene
-from pyfuse.inference.fuser import PathLike, fuse
+from pyfuse.inference import fuse
 from pyfuse.models import ModelSource
+from pyfuse.models.checkpoint import PathLike
 
 __all__ = ["Scene", "demo_picture", "night_scene"]
 

@@ -16,7 +16,7 @@ import torch
 from pyfuse.alignment import Alignment, Warp
 from pyfuse.distributed import Cluster
 from pyfuse.errors import InputError
-from pyfuse.inference.fuser import FuseOptions, Fuser, PathLike
+from pyfuse.inference.fuser import FuseOptions, Fuser
 from pyfuse.inference.replay import describe_layers
 from pyfuse.io import OutputGuard, Pair, Pairing, load_picture, write_image
 from pyfuse.io.metadata import Metadata, is_geotiff
@@ -25,6 +25,7 @@ from pyfuse.io.read import read_by_plugin
 from pyfuse.io.thermal import Window
 from pyfuse.io.write import check_format, result_mark
 from pyfuse.models import ModelSource
+from pyfuse.models.checkpoint import PathLike
 from pyfuse.torch_private import has_global_hooks
 
 Outcome = tuple[Pair, InputError | OSError | None]
@@ -36,13 +37,11 @@ _FINGERPRINT_DIGITS = 32  # as EXIF's ImageUniqueID has
 
 
 class _Task(NamedTuple):
-    """A pair that has been read."""
+    """What is left to do for a pair that has been read."""
 
     fuse: Callable[[], np.ndarray]
+    write: Callable[[np.ndarray], None]
     pixels: int
-    target: Path
-    metadata: Metadata
-    fingerprint: str | None
 
 
 def fuse_file(
@@ -83,7 +82,7 @@ def fuse_file(
     OutputGuard([Path(ir), Path(vi or ir)], overwrite=overwrite).claim(target)
     check_format(target, depth)
     task = _read(Fuser(model, options, weights=weights, device=device), ir, vi, target, None)
-    write_image(target, task.fuse(), task.metadata)
+    task.write(task.fuse())
 
 
 def fuse_folder(
@@ -127,7 +126,10 @@ def fuse_folder(
     """
     options, folder = FuseOptions.among(locals()), Path(output)
     suffix = format and check_format(folder / f"NAME.{format.lstrip('.')}", depth)
-    _check_apart(pairing, {folder} | {(folder / pair.name).parent for pair in pairing.pairs})
+    sources = {place.resolve() for place in {file.parent for file in pairing.files}}
+    for place in sorted({folder} | {(folder / pair.name).parent for pair in pairing.pairs}):
+        if place.resolve() in sources:  # the next run would take the results for sources
+            raise InputError("holds input pictures", subject=place, remedy="choose another output folder")
     fuser = Fuser(model, options, weights=weights, device=device)
     job = _job_digest(fuser)
     folder.mkdir(parents=True, exist_ok=True)
@@ -154,7 +156,7 @@ def fuse_folder(
                 return None
             if index + 1 < len(pairs) and task.pixels < _LARGE:
                 reads[index + 1] = reader.submit(prepare, pairs[index + 1])
-            return writer.submit(write_image, task.target, task.fuse(), task.metadata, task.fingerprint)
+            return writer.submit(task.write, task.fuse())
 
         for index, pair in enumerate(pairs):
             try:
@@ -181,19 +183,12 @@ def share_of(pairing: Pairing, cluster: Cluster) -> list[Pair]:
 
 def _read(fuser: Fuser, ir: PathLike, vi: PathLike | None, target: Path, fingerprint: str | None) -> _Task:
     pair = fuser.options.load(ir, vi)
+    pixels = prod(pair.vi.pixels.shape[:2])
     metadata = Metadata() if fuser.options.strip_metadata else pair.vi.metadata()
     if metadata.geotiff and metadata.turned:
         cause = "turning the picture upright voids its GeoTIFF tags"
         raise InputError(cause, subject=pair.name, remedy="use {strip_metadata:True}")
-    return _Task(fuser.prepare(pair), prod(pair.vi.pixels.shape[:2]), target, metadata, fingerprint)
-
-
-def _check_apart(pairing: Pairing, output_folders: set[Path]) -> None:
-    """Results among the sources would be taken for sources by the next run."""
-    sources = {folder.resolve() for folder in {file.parent for file in pairing.files}}
-    for folder in sorted(output_folders):
-        if folder.resolve() in sources:
-            raise InputError("holds input pictures", subject=folder, remedy="choose another output folder")
+    return _Task(fuser.prepare(pair), lambda fused: write_image(target, fused, metadata, fingerprint), pixels)
 
 
 def _outcome(pair: Pair, write: Future[None]) -> Outcome:

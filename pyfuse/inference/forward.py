@@ -28,8 +28,14 @@ _PICTURE_BYTES = 32  # of a pixel's sources and result, which outweigh a shrunk 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
-def forward(model: nn.Module, spec: ModelSpec, ir: Tensor, vi: Tensor, smooth: Smooth | None = None) -> Tensor:
-    """`forward_whole`, with the batch split and its pictures tiled as memory needs. `smooth` is for a batch of one."""
+def forward(model: nn.Module, spec: ModelSpec, ir: Tensor, vi: Tensor, smooth: Smooth | None, whole: bool) -> Tensor:
+    """The picture of `model(ir, vi)`, with the shape, type and device of `vi`. `smooth` is for a batch of one.
+
+    The batch is split and its pictures tiled as memory needs, unless it must run `whole`, as in a CUDA graph.
+    """
+    hook = (lambda block, compute: smooth(block, compute(None))) if smooth and spec.attention_rounds else None
+    if whole:
+        return _call(model, ir, vi, hook)
     weight, pixels, min_pixels = first_weight(model), ir.numel(), ir[0].numel()
     device = (ir if weight is None else weight).device
     if spec.halo is not None:
@@ -38,7 +44,7 @@ def forward(model: nn.Module, spec: ModelSpec, ir: Tensor, vi: Tensor, smooth: S
 
     def run(ir: Tensor, vi: Tensor) -> Tensor:
         if ir.numel() <= pixels:
-            return forward_whole(model, spec, ir, vi, smooth)
+            return _call(model, ir, vi, hook)
         if len(ir) > 1:
             count = max(pixels // ir[0].numel(), 1)
             return torch.cat([*map(run, ir.split(count), vi.split(count))])
@@ -55,13 +61,6 @@ def forward(model: nn.Module, spec: ModelSpec, ir: Tensor, vi: Tensor, smooth: S
             if pixels < min_pixels:
                 cause = f"{vi.shape[3]}x{vi.shape[2]} pixels do not fit in the memory of {device}"
                 raise InputError(cause, remedy="" if device.type == "cpu" else "try {device:'cpu'}") from error
-
-
-def forward_whole(model: nn.Module, spec: ModelSpec, ir: Tensor, vi: Tensor, smooth: Smooth | None = None) -> Tensor:
-    """The picture of `model(ir, vi)`, with the shape, type and device of `vi`. It never waits for a GPU."""
-    if smooth and spec.attention_rounds:
-        return _call(model, ir, vi, lambda block, compute: smooth(block, compute(None)))
-    return _call(model, ir, vi, None)
 
 
 def _call(model: nn.Module, ir: Tensor, vi: Tensor, hook: StatisticsHook | None) -> Tensor:

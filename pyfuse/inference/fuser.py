@@ -1,12 +1,11 @@
 """The one runner. Pictures, tensors and video frames all take this path: window, warp, model, `render`."""
 
 import math
-import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, fields
-from functools import partial
-from typing import Any, Self, overload
+from dataclasses import dataclass, fields, replace
+from functools import cache, partial
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -16,20 +15,24 @@ from pyfuse.alignment import Alignment, PairOptions, Registration, Warp, plan_re
 from pyfuse.alignment.transform import resizing, size_of
 from pyfuse.devices import MAX_PINNED_BYTES, as_tensor, choose_device, download, is_cuda, upload
 from pyfuse.errors import InputError, about
-from pyfuse.inference.forward import evaluating, first_weight, fits_graph, forward, forward_whole
-from pyfuse.inference.render import STYLES, render, to_luma, to_unit
+from pyfuse.inference.forward import evaluating, first_weight, fits_graph, forward
+from pyfuse.inference.render import STYLES, model_input, render, to_luma
 from pyfuse.inference.replay import Replay, replay_of
 from pyfuse.inference.temporal import FrameStatistics, History
 from pyfuse.io import ImageSource, LoadedPair, Picture, load_infrared, load_visible, luma
 from pyfuse.io.picture import MAX_MEGAPIXELS, is_unit_range
 from pyfuse.io.thermal import Window, apply_window
-from pyfuse.models import ModelSource, resolve_model, shipped_models, spec_of
+from pyfuse.models.checkpoint import PathLike
+from pyfuse.models.registry import SHIPPED, SHIPPED_FOR_FLOAT16, ModelSource, resolve_model
+from pyfuse.models.spec import ModelSpec, spec_of
 from pyfuse.ops import cuda, current_backend
 from pyfuse.ops.checks import as_batch
 
-PathLike = str | os.PathLike[str]
 Infrared = tuple[Tensor, Tensor | None]
 """Infrared on the visible picture's pixels, as uint8 or 0-1 float32, and its coverage if it was warped."""
+Loaded = tuple[nn.Module, ModelSpec, Tensor | None]
+"""A model, its spec, and its `first_weight`."""
+Frame = FrameStatistics | None
 
 _DEPTHS = {8: torch.uint8, 16: torch.uint16}
 _MAX_GPU_PIXELS = MAX_PINNED_BYTES // 4  # a larger pair stays on the host, which leaves the card to the model
@@ -103,12 +106,12 @@ class Fuser:
     ) -> None:
         if isinstance(device, str):  # a caller's module without weights may still keep tensors on the CPU
             device = _CPU if device == "auto" and isinstance(model, nn.Module) else choose_device(device)
-        self.model, self.options = resolve_model(model, weights, device), options or FuseOptions()
-        self._spec, self._weight = spec_of(self.model), first_weight(self.model)
+        shared = isinstance(model, str) and model in SHIPPED and weights is None
+        self.model, self._spec, self._weight = _load_shared(model, device) if shared else _load(model, weights, device)
         self.device = device if self._weight is None else self._weight.device
+        self.options, self._frozen = options or FuseOptions(), shared or temporal
         self._history = History(self.options) if temporal else None
         self._replay = Replay() if temporal else None  # a stream's graph holds its statistics, so it is not shared
-        self._frozen = temporal or model in shipped_models()
 
     def __call__(self, pair: LoadedPair) -> np.ndarray:
         """The fused picture, as `pyfuse.fuse` gives it."""
@@ -128,17 +131,12 @@ class Fuser:
         >>> finish().tolist()
         [[235]]
         """
-        samples, vi, frame = pair.ir.pixels, self._visible(pair.vi), None
-        if self._history:
-            plan, frame = self._history.next_frame(pair, vi_window)
-        else:
-            plan = plan_registration(pair, self.options)
-        if samples.dtype in (np.uint8, np.uint16):  # these travel to a GPU as they are
-            ir, register = as_tensor(samples, samples.dtype), partial(_register, plan)
-        else:
-            scaled = apply_window(samples[plan.rows], plan.window, black_hot=plan.black_hot)
-            ir, register = as_tensor(scaled), partial(Registration.lay, plan)
-        return partial(self._fuse_on_device, pair.name, register, ir, vi, vi_window, frame)
+        ir, history = pair.ir.pixels, self._history
+        plan, frame = history.next_frame(pair, vi_window) if history else (plan_registration(pair, self.options), None)
+        if ir.dtype not in (np.uint8, np.uint16):  # those travel to a GPU as they are
+            ir = apply_window(ir[plan.rows], plan.window, black_hot=plan.black_hot)
+        sources = as_tensor(ir, ir.dtype), self._visible(pair.vi)
+        return partial(self._fuse_from_host, pair.name, plan, *sources, vi_window, frame)
 
     def fuse_registered(self, ir: np.ndarray, vi: np.ndarray, coverage: np.ndarray | None = None) -> np.ndarray:
         """The picture for what `pyfuse.alignment.read_registered` gave. Only the style and the depth apply.
@@ -151,12 +149,9 @@ class Fuser:
         """
         if ir.shape != vi.shape[:2] or (coverage is not None and coverage.shape != ir.shape):
             raise InputError(f"a registered pair has one size, but ir is {ir.shape} and vi is {vi.shape}")
-
-        def register(ir: Tensor, _: tuple[int, ...]) -> Infrared:
-            covered = None if coverage is None else upload(as_tensor(coverage), ir.device)
-            return ir.clone(), covered  # a model may write over its input
-
-        return self._fuse_on_device(None, register, as_tensor(ir), self._visible(Picture(vi)))
+        warp = None if coverage is None else lambda ir, _: (ir, upload(as_tensor(coverage), ir.device))
+        sources = as_tensor(ir).clone(), self._visible(Picture(vi))  # a model may write over its input
+        return self._fuse_from_host(None, Registration(slice(None), (0, 1), False, warp), *sources, None, None)
 
     def fuse_tensors(self, ir: Tensor, vi: Tensor) -> Tensor:
         """Fuses (H, W), (C, H, W) or (N, C, H, W) tensors on their device, into the shape and type of `vi`.
@@ -179,7 +174,7 @@ class Fuser:
             for batch in visible.split(1):
                 load_visible(_on_host(batch))  # which says what is wrong with it
         with about("ir and vi"):
-            picture, total = self._run(*_register_batch(infrared, visible, self.options), visible, vi.dtype)
+            picture, total = self._run(_register_batch(infrared, visible, self.options), visible, vi.dtype, None, None)
             _check_finite(total)
         leading = () if vi.ndim == 2 and picture.shape[1] == 1 else (*vi.shape[:-3], picture.shape[1])
         return (picture.contiguous() if vi.is_contiguous() else picture).view(*leading, *vi.shape[-2:])
@@ -203,21 +198,15 @@ class Fuser:
             pixels = np.dstack([pixels] * 3)  # a black frame is read as grey, but must come out like the others
         return as_tensor(pixels, np.float64 if pixels.itemsize > 8 else pixels.dtype.newbyteorder("="))
 
-    def _fuse_on_device(
-        self,
-        name: str | None,
-        register: Callable[[Tensor, tuple[int, ...]], Infrared],
-        ir: Tensor,
-        vi: Tensor,
-        vi_window: Window | None = None,
-        frame: FrameStatistics | None = None,
+    def _fuse_from_host(
+        self, name: str | None, plan: Registration, ir: Tensor, vi: Tensor, vi_window: Window | None, frame: Frame
     ) -> np.ndarray:
         """From pictures on the host to a picture on the host, with one wait for a GPU."""
         on_gpu = is_cuda(self.device) and max(ir.numel(), vi.shape[2] * vi.shape[3]) <= _MAX_GPU_PIXELS
         device, dtype = self.device if on_gpu else _CPU, _DEPTHS[self.options.depth]
         try:
-            infrared = register(upload(ir, device), vi.shape[2:])
-            picture, total = download(*self._run(*infrared, upload(vi, device), dtype, vi_window, frame))
+            infrared = _register(plan, upload(ir, device), vi.shape[2:])
+            picture, total = download(*self._run(infrared, upload(vi, device), dtype, vi_window, frame))
             _check_finite(total)
         except torch.OutOfMemoryError as error:
             cause = "the pictures do not fit in the GPU's memory"
@@ -231,39 +220,27 @@ class Fuser:
         return _as_array(picture).copy() if on_gpu else _as_array(picture)  # the copy gives pinned memory back
 
     def _run(
-        self,
-        ir: Tensor,
-        coverage: Tensor | None,
-        vi: Tensor,
-        dtype: torch.dtype,
-        vi_window: Window | None = None,
-        frame: FrameStatistics | None = None,
+        self, infrared: Infrared, vi: Tensor, dtype: torch.dtype, vi_window: Window | None, frame: Frame
     ) -> Sequence[Tensor]:
         """The picture, and the sum of the model's output, which tells whether that is finite. Nothing here waits."""
         model, spec, style = self.model, self._spec, self.options.style
 
-        def source(vi: Tensor) -> Tensor:
-            if vi_window:
-                return apply_window(vi, vi_window)
-            return to_unit(vi.expand(-1, 3, -1, -1)) if spec.channels == 3 else to_luma(vi)
-
-        @torch.no_grad()
-        def run(whole: bool, ir: Tensor, vi: Tensor, coverage: Tensor | None, at_cut: Tensor | None) -> list[Tensor]:
+        def run(whole: bool, ir: Tensor, coverage: Tensor | None, vi: Tensor, at_cut: Tensor | None) -> list[Tensor]:
             ir = to_luma(ir) if ir.dtype == torch.uint8 else ir
             smooth = partial(frame.smooth, at_cut) if frame and at_cut is not None else None
-            with evaluating(model), self._precision(dtype):
-                fused = (forward_whole if whole else forward)(model, spec, ir, source(vi), smooth)
+            with torch.no_grad(), evaluating(model), self._precision(dtype):
+                fused = forward(model, spec, ir, model_input(vi, spec.channels, vi_window), smooth, whole)
             total = fused.sum()
             if vi_window:
                 black, white = vi_window
                 fused = fused.clamp(0, 1).mul_((white - black) / 255).add_(black / 255)
             return [render(ir, vi, fused, coverage, style, dtype), total]
 
-        inputs = ir, vi, coverage, torch.full((), frame.at_cut, device=self.device) if frame else None
-        if ir.is_cuda and ir.device == self.device and fits_graph(spec, self._weight, ir.numel()):
+        inputs = *infrared, vi, torch.full((), frame.at_cut, device=self.device) if frame else None
+        if vi.is_cuda and vi.device == self.device and fits_graph(spec, self._weight, infrared[0].numel()):
             with suppress(torch.OutOfMemoryError):  # tiles may still fit
                 replay = self._replay or replay_of(model)
-                return replay(partial(run, True), inputs, (style, dtype, vi_window), model, self._frozen)
+                return replay(partial(run, True), inputs, (style, dtype, vi_window, spec.float16), model, self._frozen)
         return run(False, *inputs)
 
     def _precision(self, dtype: torch.dtype) -> AbstractContextManager[object]:
@@ -274,11 +251,23 @@ class Fuser:
         return nullcontext()
 
 
+def _load(source: ModelSource, weights: PathLike | None, device: torch.device) -> Loaded:
+    model = resolve_model(source, weights, device)
+    return model, spec_of(model), first_weight(model)
+
+
+@cache
+def _load_shared(name: str, device: torch.device) -> Loaded:
+    """Only shipped models are kept, since a training run may rewrite any other file."""
+    model, spec, weight = _load(name, None, device)
+    return model, replace(spec, float16=name in SHIPPED_FOR_FLOAT16), weight
+
+
 def _register(plan: Registration, raw: Tensor, vi_shape: tuple[int, ...]) -> Infrared:
-    """`plan.apply`, but that an 8-bit picture is left for one native kernel to scale."""
-    if raw.dtype != torch.uint8 or plan[:3] != (slice(None), (0, 255), False):
-        return plan.apply(raw, vi_shape)
-    return plan.lay(to_luma(raw), vi_shape) if plan.warp else (raw, None)
+    """`plan.apply`, but floats were windowed on the host, and an 8-bit picture is left for one kernel to scale."""
+    if raw.dtype == torch.uint8 and plan[:3] == (slice(None), (0, 255), False):
+        return plan.lay(to_luma(raw), vi_shape) if plan.warp else (raw, None)
+    return plan.lay(raw, vi_shape) if raw.is_floating_point() else plan.apply(raw, vi_shape)
 
 
 def _register_batch(ir: Tensor, vi: Tensor, options: PairOptions) -> Infrared:
@@ -333,21 +322,6 @@ def _check_finite(total: Tensor) -> None:
         raise InputError("the model returned NaN or infinity; its weights may have diverged")
 
 
-# fmt: off
-@overload
-def fuse(
-    ir: ImageSource, vi: ImageSource | None = ..., model: ModelSource = ..., device: str = ..., *,
-    weights: PathLike | None = ..., window: Window | None = ..., black_hot: bool = ..., false_colour: bool = ...,
-    thermal_alpha: bool = ..., align: bool | str = ..., alignment: Warp | PathLike | None = ..., stretch: bool = ...,
-    style: str = ..., depth: int = ..., strip_metadata: bool = ..., max_megapixels: float = ...,
-) -> np.ndarray: ...
-@overload
-def fuse(
-    ir: Tensor, vi: Tensor, model: ModelSource = ..., *,
-    weights: PathLike | None = ..., window: Window | None = ..., black_hot: bool = ..., false_colour: bool = ...,
-    align: bool | str = ..., alignment: Warp | PathLike | None = ..., stretch: bool = ..., style: str = ...,
-) -> Tensor: ...
-# fmt: on
 def fuse(
     ir: ImageSource | Tensor,
     vi: ImageSource | Tensor | None = None,
@@ -366,7 +340,7 @@ def fuse(
     depth: int = 8,
     strip_metadata: bool = False,
     max_megapixels: float = MAX_MEGAPIXELS,
-) -> np.ndarray | Tensor:
+) -> Any:
     """Fuses an infrared and a visible picture of one view, or a FLIR or MFNet file that holds both.
 
     The model fuses the infrared with the visible luma, Y = 0.299 R + 0.587 G + 0.114 B. The change in Y is then added

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pyfuse.devices import upload
 from pyfuse.io import luma
+from pyfuse.io.thermal import Window, apply_window
 from pyfuse.ops.luma import unit_luma, with_luma
 
 STYLES = ("colour", "grey", "thermal")
@@ -38,6 +39,13 @@ def to_luma(picture: Tensor) -> Tensor:
     for rows in _bands(picture):
         plane[rows] = _luma(to_unit(picture[rows]))
     return plane
+
+
+def model_input(vi: Tensor, channels: int, window: Window | None) -> Tensor:
+    """The visible picture as a model of 1 or 3 channels takes it. `window` is the black and white of a luma plane."""
+    if window:
+        return apply_window(vi, window)
+    return to_unit(vi.expand(-1, 3, -1, -1)) if channels == 3 else to_luma(vi)
 
 
 def render(ir: Tensor, vi: Tensor, fused: Tensor, coverage: Tensor | None, style: str, dtype: torch.dtype) -> Tensor:

@@ -18,7 +18,8 @@ from pyfuse.torch_private import has_global_hooks, has_hooks, own_buffers, own_m
 GRAPHS_VARIABLE = "PYFUSE_CUDA_GRAPHS"
 
 Run = Callable[..., Sequence[Tensor]]
-Inputs = Sequence[Tensor | None]
+Inputs = Sequence[Any]
+"""Tensors on one GPU. Any but the first may be None."""
 
 _FIRST_REPEATS = 3  # a capture costs as much as several passes, which a pair or two would not repay
 _PACKAGES = ("pyfuse.nn.", "pyfuse.models.")
@@ -67,7 +68,9 @@ class Replay:
         Looking for changes to the model takes longer than a small pass, so a `frozen` one is looked at only once.
         """
         if not (frozen and self._layers):
-            self._layers = _layer_conditions(model)
+            # A graph reads weights where they lie, so it follows a change of their values but not of their addresses.
+            found = describe_layers(model)
+            self._layers = found and [found[0], [(x.data_ptr(), x.dtype, x.stride()) for x in found[1]]]
         layers = self._layers
         if layers is None or has_global_hooks() or os.environ.get(GRAPHS_VARIABLE) == "0":
             return run(*inputs)  # a replay would skip the caller's code
@@ -86,15 +89,8 @@ class Replay:
         return run(*inputs)
 
 
-def _layer_conditions(model: nn.Module) -> list[Any] | None:
-    """A graph reads weights where they lie. So it follows a change of their values, but not of their addresses."""
-    if (described := describe_layers(model)) is None:
-        return None
-    return [described[0], [(x.data_ptr(), x.dtype, x.stride()) for x in described[1]]]
-
-
 def _call_conditions(inputs: Inputs) -> list[Any]:
-    device = next(x.device for x in inputs if x is not None)
+    device = inputs[0].device
     return [
         [x if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in inputs],
         (current_backend(), cuda.allows_tf32()),
@@ -113,7 +109,7 @@ class _Graph:
 
     def replay(self, inputs: Inputs) -> list[Tensor]:
         for static, given in zip(self.inputs, inputs, strict=True):
-            if static is not None and given is not None:
+            if given is not None:
                 static.copy_(given)
         self.graph.replay()
         return [output.clone() for output in self.outputs]
@@ -121,11 +117,10 @@ class _Graph:
 
 def _capture(run: Run, inputs: Inputs, model: nn.Module) -> tuple[_Graph | None, Sequence[Tensor]]:
     """The graph, unless its capture fails, and the results. A capture computes nothing, so `run` takes effect once."""
-    device = next(x.device for x in inputs if x is not None)
-    kind, static = device.type, [x if x is None else x.clone() for x in inputs]
+    kind, static = inputs[0].device.type, [x if x is None else x.clone() for x in inputs]
     # Autocast frees the weights in its cache when the caller's block ends, and the graph would go on reading them.
     uncached = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), False)
-    with _capturing, torch.cuda.device(device), uncached:
+    with _capturing, torch.cuda.device(inputs[0].device), uncached:
         graph, main, side = torch.cuda.CUDAGraph(), torch.cuda.current_stream(), torch.cuda.Stream()
         side.wait_stream(main)
         try:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from enum import Enum, auto
+from functools import lru_cache
 from threading import Condition
 
 import numpy as np
@@ -14,7 +15,7 @@ from pyfuse.io.picture import brightness
 from pyfuse.io.thermal import Window, apply_window, find_window
 from pyfuse.nn.attention import Statistics
 
-_GRID = 12, 16  # blocks down and across, by which frames are compared
+_ROWS, _COLUMNS = 12, 16  # of blocks, by which frames are compared
 _SAMPLES = 8  # along each side of a block
 _STILL = 0.005  # of black to white: a block's mean may move this far in a still scene...
 _GRAIN = 0.6  # ...or this share of its noise...
@@ -45,21 +46,22 @@ class History:
             vi = replace(pair.vi, pixels=apply_window(pair.vi.pixels, vi_window), white=1) if vi_window else pair.vi
             self._plans, self._window = {sizes: plan_registration(pair._replace(vi=vi), self._options)}, None
         plan = self._plans[sizes]
-        raw, visible = pair.ir.pixels[plan.rows], _grid(pair.vi.pixels)
-        window = self._options.window or self._next_window(pair.ir, raw)
+        raw = pair.ir.pixels[plan.rows]
+        ir_samples, vi_samples = block_samples(raw), block_samples(pair.vi.pixels)
+        window = self._options.window or self._next_window(pair.ir, raw, ir_samples)
         changes = (
-            self._ir_cuts(apply_window(_grid(raw), window)),
-            self._vi_cuts(apply_window(visible, vi_window) if vi_window else brightness(visible)),
+            self._ir_cuts(apply_window(ir_samples, window)),
+            self._vi_cuts(apply_window(vi_samples, vi_window) if vi_window else brightness(vi_samples)),
         )
         self._latest = FrameStatistics(self._latest, at_cut=resized or Change.CUT in changes)
         return plan._replace(window=window), self._latest
 
-    def _next_window(self, ir: Picture, raw: np.ndarray) -> Window:
+    def _next_window(self, ir: Picture, raw: np.ndarray, samples: np.ndarray) -> Window:
         # Once a frame has shown that the stream is raw, floats that happen to lie within 0-1 are raw too.
         if ir.white and not (self._window and ir.white == 1):
             return 0, ir.white
         self._window = self._window or _SmoothWindow()
-        return self._window(raw)
+        return self._window(raw, samples)
 
 
 class FrameStatistics:
@@ -122,17 +124,19 @@ class CutDetector:
         self.offset = 0.0
         """The median change from the frame before."""
 
-    def __call__(self, picture: np.ndarray, span: float = 1) -> Change:
-        """`span` is the distance from black to white, in the units of the (H, W) picture."""
-        earlier, self._samples = self._samples, _block_samples(picture)
-        if earlier is None or not (valid := np.isfinite(self._samples - earlier).all(1)).any():
+    def __call__(self, samples: np.ndarray, span: float = 1) -> Change:
+        """`samples` are a grey picture's `block_samples`, and `span` is the distance from black to white in them."""
+        earlier, samples = self._samples, samples.astype(np.float64)
+        if not (finite := np.isfinite(samples)).all():  # a missing sample stands at its block's mean
+            samples = np.where(finite, samples, np.ma.masked_invalid(samples).mean(1, keepdims=True).filled(np.nan))
+        self._samples = samples
+        if earlier is None or not (valid := np.isfinite(samples[:, 0] - earlier[:, 0])).any():
             return Change.CUT
-        before, after = earlier[valid].mean(1), self._samples[valid].mean(1)
+        before, after = earlier.mean(1)[valid], samples.mean(1)[valid]
         change = after - before
-        grain = np.median((self._samples - earlier)[valid].std(1)) / _SAMPLES  # what noise does to a block's mean
+        grain = _median((samples - earlier).std(1)[valid]) / _SAMPLES  # what noise does to a block's mean
         tolerance = max(_STILL * span, _GRAIN * grain, _MOTION * _deviation(before))
-        self.offset = float(np.median(change))
-        scatter = _deviation(change)
+        self.offset, scatter = _median(change), _deviation(change)
         if abs(self.offset) > 4 * scatter and np.mean(abs(change - self.offset) <= max(tolerance, 4 * grain)) > 0.9:
             return Change.OFFSET
         if np.mean(abs(change) <= tolerance) >= _CUT_SHARE:
@@ -148,9 +152,9 @@ class _SmoothWindow:
         self._bounds, self._target = np.zeros(2), np.zeros(2)
         self._age = 0
 
-    def __call__(self, raw: np.ndarray) -> Window:
+    def __call__(self, raw: np.ndarray, samples: np.ndarray) -> Window:
         span = self._bounds[1] - self._bounds[0]
-        change = self._detect(raw, span)
+        change = self._detect(samples, span)
         if change is Change.OFFSET:  # moving with it is what keeps the picture still
             self._bounds += self._detect.offset
             self._target += self._detect.offset
@@ -163,23 +167,16 @@ class _SmoothWindow:
         return float(self._bounds[0]), float(self._bounds[1])
 
 
-def _grid(picture: np.ndarray) -> np.ndarray:
-    """Evenly spread samples of a picture, `_SAMPLES` along each side of a block."""
-    rows, columns = (
-        np.linspace(0, side - 1, blocks * _SAMPLES).astype(int)
-        for side, blocks in zip(picture.shape[:2], _GRID, strict=True)
-    )
-    return picture[rows][:, columns]
+def block_samples(picture: np.ndarray) -> np.ndarray:
+    """Evenly spread pixels of an (H, W) or (H, W, 3) picture, with a row for each block."""
+    lines = picture[_spread(len(picture), _ROWS * _SAMPLES)]
+    grid = lines.take(_spread(picture.shape[1], _COLUMNS * _SAMPLES), 1).reshape(_ROWS, _SAMPLES, _COLUMNS, -1)
+    return grid.swapaxes(1, 2).reshape(-1, _SAMPLES**2, *picture.shape[2:])
 
 
-def _block_samples(picture: np.ndarray) -> np.ndarray:
-    """A row of samples for each block. Missing ones, infinite or not, stand at their block's mean."""
-    grid = _grid(picture).reshape(_GRID[0], _SAMPLES, _GRID[1], _SAMPLES)
-    samples = grid.swapaxes(1, 2).reshape(-1, _SAMPLES**2).astype(np.float64)
-    if (finite := np.isfinite(samples)).all():
-        return samples
-    means = np.ma.masked_invalid(samples).mean(1, keepdims=True).filled(np.nan)
-    return np.where(finite, samples, means)
+@lru_cache
+def _spread(length: int, count: int) -> np.ndarray:
+    return np.linspace(0, length - 1, count).astype(int)
 
 
 def _same_order(before: np.ndarray, after: np.ndarray) -> bool:
@@ -190,4 +187,10 @@ def _same_order(before: np.ndarray, after: np.ndarray) -> bool:
 
 
 def _deviation(values: np.ndarray) -> float:
-    return float(np.median(abs(values - np.median(values))))
+    return _median(abs(values - _median(values)))
+
+
+def _median(values: np.ndarray) -> float:
+    """Several times quicker than NumPy's on so few values. A GPU stands idle during a frame's dozen calls."""
+    ordered, middle = np.sort(values), len(values) // 2
+    return (ordered.item(middle) + ordered.item(~middle)) / 2

@@ -15,7 +15,7 @@ import torch
 from pyfuse.alignment import Alignment, Warp
 from pyfuse.errors import InputError, Note
 from pyfuse.inference.forward import evaluating
-from pyfuse.inference.fuser import FuseOptions, Fuser, PathLike
+from pyfuse.inference.fuser import FuseOptions, Fuser
 from pyfuse.io import ImageSource, OutputGuard, Picture, load_visible
 from pyfuse.io.footage import match_frames, open_footage
 from pyfuse.io.metadata import SOFTWARE
@@ -24,6 +24,7 @@ from pyfuse.io.thermal import Window
 from pyfuse.io.video import Colour, Frame, Yuv
 from pyfuse.io.video_write import Write, codec_for, is_fused_video, write_video
 from pyfuse.models import BCMFIFuse, ModelSource, spec_of
+from pyfuse.models.checkpoint import PathLike
 
 _QUEUE_LENGTH = 3  # frames decoded ahead, and frames on their way to the encoder
 

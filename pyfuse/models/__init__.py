@@ -6,17 +6,8 @@ from pyfuse.models.bcmfifuse import BCMFIFuse
 from pyfuse.models.checkpoint import load_weights, save_model
 from pyfuse.models.export import export_model
 from pyfuse.models.registry import ModelSource as ModelSource
-from pyfuse.models.registry import (
-    ModelSpec,
-    build_model,
-    list_models,
-    load_model,
-    register_model,
-    resolve_model,
-    shipped_models,
-    spec_of,
-    split_output,
-)
+from pyfuse.models.registry import build_model, list_models, load_model, register_model, shipped_models
+from pyfuse.models.spec import ModelSpec, spec_of, split_output
 from pyfuse.models.two_branch_gan import Discriminator, TwoBranchGenerator
 
 __all__ = [
@@ -30,7 +21,6 @@ __all__ = [
     "load_model",
     "load_weights",
     "register_model",
-    "resolve_model",
     "save_model",
     "shipped_models",
     "spec_of",

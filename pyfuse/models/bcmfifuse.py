@@ -1,11 +1,12 @@
 """BCMFIFuse (Gao and Liu, Remote Sensing 16(17), 3136, 2024)."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from pyfuse.models.checkpoint import record_random_weights
-from pyfuse.models.registry import MAX_WIDTH, ModelSpec, check_count, check_sources, register_model
+from pyfuse.models.registry import register_model
+from pyfuse.models.spec import MAX_WIDTH, ModelSpec, check_count, check_sources
 from pyfuse.nn import CMFC, FFB, HPDCB, Conv3x3
 from pyfuse.nn.attention import StatisticsHook
 from pyfuse.nn.conv import can_bypass, unit_tanh
@@ -55,9 +56,6 @@ class BCMFIFuse(nn.Module):
     (1, 1, 12, 16)
     """
 
-    float16_safe = False
-    """Set only for shipped weights that were measured in float16."""
-
     def __init__(
         self, width: int = 16, depth: int = 3, hpdcb: bool = True, cmfc: bool = True, ffb: bool = True, shrink: int = 1
     ) -> None:
@@ -81,7 +79,7 @@ class BCMFIFuse(nn.Module):
 
     def forward(self, ir: Tensor, vi: Tensor, *, statistics_hook: StatisticsHook | None = None) -> Tensor:
         """Fuses two (N, 1, H, W) images on 0-1 into a third. `statistics_hook` goes to each attention block."""
-        return self._picture(self._decode(self._encode(ir, vi, None, statistics_hook)), ir, vi)
+        return self._decode(self._encode(ir, vi, None, statistics_hook), ir, vi)[0]
 
     @property
     def fusion_spec(self) -> ModelSpec:
@@ -98,7 +96,7 @@ class BCMFIFuse(nn.Module):
         halo = 1 + depth * (3 + 3 + 1) + 3 + 1 + 1
         values = ((depth + 3) * self.width + 16) / self.shrink**2 + 8
         attention = tuple(tuple(blocks) for blocks in rounds if blocks)
-        return ModelSpec(1, halo * self.shrink, self.shrink, values, attention, self.float16_safe)
+        return ModelSpec(1, halo * self.shrink, self.shrink, values, attention)
 
     def trace(self, ir: Tensor, vi: Tensor) -> Trace:
         """`(fused, decoded, stages)`: the picture, with the features for the reconstruction and triplet losses.
@@ -113,12 +111,9 @@ class BCMFIFuse(nn.Module):
         ((1, 4, 8, 8), 2)
         """
         stages: Stages = []
-        decoded = self._decode(self._encode(ir, vi, stages))
-        return Trace(self._picture(decoded, ir, vi), decoded, stages)
+        return Trace(*self._decode(self._encode(ir, vi, stages, None), ir, vi), stages)
 
-    def _encode(
-        self, ir: Tensor, vi: Tensor, stages: Stages | None, hook: StatisticsHook | None = None
-    ) -> list[Tensor]:
+    def _encode(self, ir: Tensor, vi: Tensor, stages: Stages | None, hook: StatisticsHook | None) -> list[Tensor]:
         check_sources(ir, vi, 1)
         if self.shrink > 1:
             ir, vi = block_means(ir, self.shrink), block_means(vi, self.shrink)
@@ -146,16 +141,13 @@ class BCMFIFuse(nn.Module):
                 stages.append((merged, ir, vi))
         return fusions
 
-    def _decode(self, fusions: list[Tensor]) -> Tensor:
-        x = None
+    def _decode(self, fusions: list[Tensor], ir: Tensor, vi: Tensor) -> tuple[Tensor, Tensor]:
+        """The picture, and the features that it is made from. Each of `fusions` is freed once it is used."""
+        x: Any = None
         for layer in self.decoder:
             x = layer(fusions.pop(), x)
-        assert x is not None
-        return x
-
-    def _picture(self, decoded: Tensor, ir: Tensor, vi: Tensor) -> Tensor:
-        head = self.head(decoded)
-        return unit_tanh(head) if self.shrink == 1 else block_mix(ir, vi, head, self.shrink)
+        head = self.head(x)
+        return unit_tanh(head) if self.shrink == 1 else block_mix(ir, vi, head, self.shrink), x
 
 
 class _Mean(nn.Module):

@@ -22,6 +22,7 @@ FORMAT = 1
 TRAINER_PREFIX = "trainer/"
 """Tensors under this prefix are a trainer's own state, which loading a model ignores."""
 NAME_THE_NETWORK = "name the network, as in {model:'file.py:Class'}, and pass this file as {weights}"
+_ZIP, _OLD_PICKLE = b"PK\x03\x04", b"\x80\x02\x8a\x0a"  # how the files of `torch.save` begin
 _NESTING_KEYS = ("state_dict", "model_state_dict", "model")
 """Where training scripts put the weights among an epoch's other state."""
 _NUMPY_SCALAR = np.float64().__reduce__()[0]
@@ -114,9 +115,12 @@ def read_weights(path: PathLike) -> tuple[Header, dict[str, Tensor]]:
     if not Path(path).is_file():
         raise InputError("no such file of weights", subject=path)
     with Path(path).open("rb") as file:
-        is_torch_file = file.read(4).startswith((b"PK\x03\x04", b"\x80\x02\x8a\x0a"))  # a zip, or the older pickle
-    if is_torch_file:
+        opening = file.read(4)
+    if opening == _ZIP:
         return {}, _read_state_dict(path)
+    if opening == _OLD_PICKLE:
+        cause = "is in the format of torch before 1.6, which cannot be read without letting it run code"
+        raise InputError(cause, subject=path, remedy="if you trust it, torch.load it and torch.save it again")
     try:
         with safe_open(path, "pt") as stored:
             text = (stored.metadata() or {}).get("pyfuse")

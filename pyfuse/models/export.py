@@ -18,15 +18,8 @@ from torch.export import Dim, ExportedProgram
 from pyfuse.errors import InputError, PyfuseError, needs_extra
 from pyfuse.io import OutputGuard, atomic_path
 from pyfuse.models.checkpoint import PathLike, quoting_errors
-from pyfuse.models.registry import (
-    EXPORT_LOADERS,
-    ModelSource,
-    ModelSpec,
-    model_files,
-    resolve_model,
-    spec_of,
-    split_output,
-)
+from pyfuse.models.registry import EXPORT_LOADERS, ModelSource, model_files, resolve_model
+from pyfuse.models.spec import ModelSpec, spec_of, split_output
 from pyfuse.ops import use_backend
 from pyfuse.torch_private import size_oblivious_tracing, unwrap
 
@@ -63,7 +56,7 @@ def export_model(
     if (suffix := path.suffix.lower()) not in _FORMATS:
         raise InputError("the name must end in .onnx, or in .pt2 for a torch.export program", subject=path)
     OutputGuard(model_files(model, weights), overwrite=overwrite or _is_our_program(path)).check(path, _ONNX_OPENING)
-    network = unwrap(resolve_model(model, weights, "cpu"))
+    network = unwrap(resolve_model(model, weights, torch.device("cpu")))
     if not isinstance(network, ExportedModel):
         network = copy.deepcopy(network).to("cpu", torch.float32).eval().requires_grad_(False)
         network.register_forward_hook(lambda module, sources, result: split_output(result)[0])

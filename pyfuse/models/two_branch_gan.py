@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from pyfuse.errors import InputError
 from pyfuse.models.checkpoint import record_random_weights
-from pyfuse.models.registry import MAX_WIDTH, ModelSpec, check_count, check_sources, register_model
+from pyfuse.models.registry import register_model
+from pyfuse.models.spec import MAX_WIDTH, ModelSpec, check_count, check_sources
 from pyfuse.nn import Conv3x3, ConvNorm
 from pyfuse.nn.conv import unit_tanh
 from pyfuse.ops.checks import check_map
@@ -31,9 +32,6 @@ class TwoBranchGenerator(nn.Module):
     >>> tuple(fused.shape), bool(0 < fused.min() < fused.max() < 1)
     ((2, 3, 12, 16), True)
     """
-
-    float16_safe = False
-    """Set only for shipped weights that were measured in float16."""
 
     def __init__(self, width: int = 32, channels: int = 1, two_branches: bool = True, interaction: bool = True) -> None:
         super().__init__()
@@ -64,7 +62,7 @@ class TwoBranchGenerator(nn.Module):
     def fusion_spec(self) -> ModelSpec:
         """Its channels, its memory, and a halo of one pixel for each layer in a path."""
         layers = len(self.vi_branch) + len(self.decoder) + 1
-        return ModelSpec(self.channels, layers, 1, 4 * self.width + 4 * self.channels, float16=self.float16_safe)
+        return ModelSpec(self.channels, layers, 1, 4 * self.width + 4 * self.channels)
 
     def _encode(self, ir: Tensor, vi: Tensor) -> tuple[Tensor, Tensor | None]:
         if self.ir_branch is None:

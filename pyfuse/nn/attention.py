@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from pyfuse.nn.conv import ConvWeights, LinearWeights
+from pyfuse.nn.conv import Weights
 from pyfuse.ops.attention import Modality, attention_gates, channel_gates, combined, merge, paired, spatial_attention
 from pyfuse.ops.checks import check_alike
 from pyfuse.ops.gating import Gated, Poolings, gate, pool
@@ -32,7 +32,7 @@ ComputeStatistics = Callable[[Region | None], Statistics]
 """Computes the statistics of a region of a block's input, or with None of all of it."""
 StatisticsHook = Callable[[nn.Module, ComputeStatistics], Statistics]
 """Given a block and a way to compute its statistics, returns those that it is to attend to."""
-PairPoolings = tuple[Poolings, Poolings]
+Pooled = tuple[Poolings, Poolings]
 """The means and maxima of the infrared map and of the visible one."""
 
 
@@ -41,9 +41,9 @@ class _GateWeights(nn.Module):
 
     def __init__(self, channels: int, spatial_groups: int) -> None:
         super().__init__()
-        self.spatial = ConvWeights(2 // spatial_groups, spatial_groups, 7)
-        self.mean = LinearWeights(channels, channels)
-        self.peak = LinearWeights(channels, channels)  # on the global max; checkpoints store this name
+        self.spatial = Weights(2 // spatial_groups, spatial_groups, 7)
+        self.mean = Weights(channels, channels)
+        self.peak = Weights(channels, channels)  # on the global max; checkpoints store this name
 
     def forward(self, poolings: Poolings) -> Modality:
         return Modality(poolings, self.mean(), self.peak(), self.spatial())
@@ -55,7 +55,7 @@ class _Attention(nn.Module):
         self.ir, self.vi = _GateWeights(channels, spatial_groups), _GateWeights(channels, spatial_groups)
 
     def _gates(
-        self, ir: Tensor, vi: Tensor, hook: StatisticsHook | None, poolings: PairPoolings | None, per_modality: bool
+        self, ir: Tensor, vi: Tensor, hook: StatisticsHook | None, poolings: Pooled | None, per_modality: bool
     ) -> list[Tensor]:
         """A channel gate and a spatial gate: one pair for both maps, or a pair for each."""
         own = poolings or (pool(ir), pool(vi))
@@ -107,15 +107,10 @@ class CMFC(_Attention):
         return gate(ir, channel, spatial), gate(vi, channel, spatial)
 
     def gates(
-        self,
-        ir: Tensor,
-        vi: Tensor,
-        statistics_hook: StatisticsHook | None = None,
-        poolings: PairPoolings | None = None,
-    ) -> tuple[Tensor, Tensor]:
+        self, ir: Tensor, vi: Tensor, statistics_hook: StatisticsHook | None = None, poolings: Pooled | None = None
+    ) -> list[Tensor]:
         """A channel gate (N, C) and a spatial gate (N, 1, H, W), whose sum is g. `poolings` spares pooling again."""
-        channel, spatial = self._gates(ir, vi, statistics_hook, poolings, per_modality=False)
-        return channel, spatial
+        return self._gates(ir, vi, statistics_hook, poolings, per_modality=False)
 
 
 class FFB(_Attention):
@@ -139,16 +134,11 @@ class FFB(_Attention):
 
     def __init__(self, channels: int) -> None:
         super().__init__(channels, spatial_groups=1)
-        self.by_channel = ConvWeights(2 * channels, channels, 1)
-        self.by_position = ConvWeights(2 * channels, channels, 1)
+        self.by_channel = Weights(2 * channels, channels, 1)
+        self.by_position = Weights(2 * channels, channels, 1)
 
     def forward(
-        self,
-        ir: Tensor,
-        vi: Tensor,
-        *,
-        statistics_hook: StatisticsHook | None = None,
-        poolings: PairPoolings | None = None,
+        self, ir: Tensor, vi: Tensor, *, statistics_hook: StatisticsHook | None = None, poolings: Pooled | None = None
     ) -> Tensor:
         """Both maps and the result are (N, channels, H, W). The keywords are those of `CMFC.gates`."""
         check_alike(ir=ir, vi=vi)

@@ -21,15 +21,14 @@ def unit_tanh(x: Tensor) -> Tensor:
 
 
 class _Layer(nn.Module):
-    """A weight and a bias, initialised as those of torch's own layer."""
+    """A weight and a bias, initialised as those of an `nn.Conv2d` or, without a `size`, an `nn.Linear`."""
 
-    def __init__(self, kind: type[nn.Conv2d | nn.Linear], in_channels: int, out_channels: int, *size: Any) -> None:
+    def __init__(self, in_channels: int, out_channels: int, size: int | tuple[int, int] | None = None) -> None:
         super().__init__()
         if min(in_channels, out_channels) < 1:
             raise InputError(f"channel counts must be positive, not {in_channels} and {out_channels}")
-        template = kind(in_channels, out_channels, *size)
-        assert template.bias is not None
-        self.weight, self.bias = template.weight, template.bias
+        layer: Any = nn.Conv2d(in_channels, out_channels, size) if size else nn.Linear(in_channels, out_channels)
+        self.weight, self.bias = layer.weight, layer.bias
 
     def _weights(self) -> Conv:
         # A module's attributes are slow to read. Pruning and parametrisations move them out of its parameters.
@@ -42,27 +41,13 @@ class _Layer(nn.Module):
         return f"{in_channels}, {out_channels}" + (f", size={size[0]}x{size[1]}" if size else "")
 
 
-class _Weights(_Layer):
+class Weights(_Layer):
     """A layer that a fused op applies. Calling it gives its weight and bias, after any hook such as pruning's."""
 
     def __call__(self) -> Conv:
         return super().__call__() if has_hooks(self) else self.forward()
 
     forward = _Layer._weights
-
-
-class ConvWeights(_Weights):
-    """The parameters of an `nn.Conv2d`."""
-
-    def __init__(self, in_channels: int, out_channels: int, size: int | tuple[int, int]) -> None:
-        super().__init__(nn.Conv2d, in_channels, out_channels, size)
-
-
-class LinearWeights(_Weights):
-    """The parameters of an `nn.Linear`, which is a 1x1 convolution of a global pooling."""
-
-    def __init__(self, in_channels: int, out_channels: int) -> None:
-        super().__init__(nn.Linear, in_channels, out_channels)
 
 
 class Conv3x3(_Layer):
@@ -82,7 +67,7 @@ class Conv3x3(_Layer):
     """
 
     def __init__(self, in_channels: int, out_channels: int, slope: float = 1.0) -> None:
-        super().__init__(nn.Conv2d, in_channels, out_channels, 3)
+        super().__init__(in_channels, out_channels, 3)
         self.slope = slope
 
     def forward(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
@@ -109,9 +94,9 @@ class HPDCB(nn.Module):
 
     def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__()
-        self.rows = nn.ModuleList(ConvWeights(in_channels, out_channels, (1, 3)) for _ in DILATIONS)
-        self.columns = nn.ModuleList(ConvWeights(out_channels, out_channels, (3, 1)) for _ in DILATIONS)
-        self.square = ConvWeights(in_channels, out_channels, 3)
+        self.rows = nn.ModuleList(Weights(in_channels, out_channels, (1, 3)) for _ in DILATIONS)
+        self.columns = nn.ModuleList(Weights(out_channels, out_channels, (3, 1)) for _ in DILATIONS)
+        self.square = Weights(in_channels, out_channels, 3)
 
     def forward(self, x: Tensor) -> Tensor:
         """(N, in_channels, H, W) to (N, out_channels, H, W)."""

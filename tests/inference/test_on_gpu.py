@@ -15,14 +15,14 @@ from pyfuse.alignment import Alignment
 from pyfuse.demo import night_scene
 from pyfuse.errors import InputError
 from pyfuse.inference import Fuser, fuse_stream, fuse_video, fuser, replay
-from pyfuse.models import BCMFIFuse, save_model, shipped_models, spec_of
+from pyfuse.models import BCMFIFuse, save_model, shipped_models
+from pyfuse.models.registry import SHIPPED_FOR_FLOAT16
 from tests.ops.targets import skipping_if_unavailable, tf32
 
 IR, VI = (np.ascontiguousarray(picture[::8, ::8]) for picture in night_scene()[:2])
 HEIGHT, WIDTH = IR.shape
 SMALL = IR[::2, ::2].copy()
 RIG = Alignment([[1.7, 0.1, 3], [-0.1, 1.7, 6], [0, 0, 1]], SMALL.shape[::-1], (WIDTH, HEIGHT))
-FLOAT16_MODELS = ("bcmfifuse", "two-branch-gan")
 WARM = 4  # passes, of which the last is a replay
 
 
@@ -176,10 +176,10 @@ def test_float16_is_for_eight_bit_results_of_known_weights(cuda_device, tmp_path
     assert type_of_maps(tmp_path / "own.safetensors") == type_of_maps(load_model().to(cuda_device)) == torch.float32
     with tf32(False):
         assert type_of_maps() == torch.float32
-    assert {name for name in shipped_models() if spec_of(Fuser(name).model).float16} == {*FLOAT16_MODELS}
+    assert type_of_maps("bcmfifuse-lite") == torch.float32
 
 
-@pytest.mark.parametrize("name", FLOAT16_MODELS)
+@pytest.mark.parametrize("name", SHIPPED_FOR_FLOAT16)
 def test_float16_stays_within_a_level_on_the_machine_code(data, name):
     crop = read_crop(data / "train/ir/msrs_01542D.jpg", data / "train/vi/msrs_01542D.jpg", 48)
     with skipping_if_unavailable():
@@ -300,24 +300,24 @@ def test_a_replay_that_gives_nan_is_an_error(own_model):
 
 
 def test_a_capture_that_runs_out_of_memory_leaves_the_pass_eager(own_model, replays, monkeypatch):
-    def picture(*arguments, original=BCMFIFuse._picture):
+    def picture(*arguments, original=BCMFIFuse._decode):
         if torch.cuda.is_current_stream_capturing():
             raise torch.OutOfMemoryError
         return original(*arguments)
 
-    monkeypatch.setattr(BCMFIFuse, "_picture", picture)
+    monkeypatch.setattr(BCMFIFuse, "_decode", picture)
     first, *others = (fuse(IR, VI, own_model) for _ in range(WARM))
     assert max(gap(first, other) for other in others) == 0
     assert not replays
 
 
 def test_a_capture_that_is_broken_warns_and_leaves_the_pass_eager(own_model, replays, monkeypatch):
-    def picture(*arguments, original=BCMFIFuse._picture):
+    def picture(*arguments, original=BCMFIFuse._decode):
         if torch.cuda.is_current_stream_capturing():
             raise RuntimeError("another thread waited")
         return original(*arguments)
 
-    monkeypatch.setattr(BCMFIFuse, "_picture", picture)
+    monkeypatch.setattr(BCMFIFuse, "_decode", picture)
     with pytest.warns(UserWarning, match="another thread waited.*PYFUSE_CUDA_GRAPHS"):
         first, *others = (fuse(IR, VI, own_model) for _ in range(WARM))
     assert max(gap(first, other) for other in others) == 0

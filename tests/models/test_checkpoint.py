@@ -1,5 +1,6 @@
 import json
 import os
+import pickle
 from argparse import Namespace
 from pathlib import Path
 
@@ -103,7 +104,6 @@ def prefixed(prefix, state):
 WAYS_TO_SAVE = {
     "safetensors": save_file,
     "state dict": torch.save,
-    "before torch 1.6": lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False),
     "DDP and compiled": lambda state, path: torch.save({"model": prefixed("module._orig_mod.", state)}, path),
     "a compiled part": lambda state, path: torch.save({n.replace("0.", "0._orig_mod."): state[n] for n in state}, path),
     "Lightning": lambda state, path: torch.save({"epoch": 1, "state_dict": prefixed("model.", state)}, path),
@@ -138,6 +138,7 @@ class MakesAFolder:
         ({"weight": torch.tensor([torch.inf])}, "weight are NaN or infinite"),
         (b"", "not a readable"),
         (b"PK\x03\x04 cut short", "is damaged"),
+        (pickle.dumps(torch.serialization.MAGIC_NUMBER, 2), "torch before 1.6"),
         (None, "no such file"),
     ],
 )

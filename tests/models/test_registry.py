@@ -12,6 +12,7 @@ from torch import nn
 import pyfuse
 from pyfuse.cli import main
 from pyfuse.errors import InputError
+from pyfuse.inference import Fuser
 from pyfuse.models import (
     BCMFIFuse,
     ModelSpec,
@@ -19,13 +20,12 @@ from pyfuse.models import (
     build_model,
     load_model,
     register_model,
-    resolve_model,
     save_model,
     spec_of,
     split_output,
 )
-from pyfuse.models.checkpoint import origin_of, read_checkpoint
-from pyfuse.models.registry import ARCHITECTURES, SHIPPED, model_files, shipped_path
+from pyfuse.models.checkpoint import origin_of
+from pyfuse.models.registry import ARCHITECTURES, model_files, shipped_path
 from pyfuse.user_code import split_reference
 
 NETWORK = """
@@ -126,11 +126,11 @@ def test_an_output_without_a_picture_is_refused(output):
         split_output(output)
 
 
-def test_the_table_of_shipped_weights_is_true():
-    for name, record in SHIPPED.items():
-        assert read_checkpoint(shipped_path(name))[0]["architecture"] == record.architecture
-        assert spec_of(resolve_model(name, device="cpu")).float16 == record.float16
-        assert not spec_of(load_model(name)).float16  # its caller may change the weights
+def test_only_a_shipped_model_is_shared():
+    assert Fuser("bcmfifuse-lite", device="cpu").model is Fuser("bcmfifuse-lite", device="cpu").model
+    path = shipped_path("bcmfifuse-lite")
+    for model, weights in ((path, None), ("bcmfifuse-lite", path)):
+        assert Fuser(model, weights=weights).model is not Fuser(model, weights=weights).model
 
 
 def test_the_baselines_fuse():
@@ -139,9 +139,12 @@ def test_the_baselines_fuse():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_a_torchscript_module_is_a_model_too():
-    ir, vi = np.full((4, 4), 200, np.uint8), np.full((4, 4), 101, np.uint8)
-    assert pyfuse.fuse(ir, vi, torch.jit.script(load_model("max")))[0, 0] == 200
+def test_a_forward_needs_no_signature():
+    ir, vi, builtin = np.full((4, 4), 200, np.uint8), np.full((4, 4), 101, np.uint8), nn.Module()
+    builtin.forward = torch.maximum
+    assert pyfuse.fuse(ir, vi, builtin)[0, 0] == 200
+    if hasattr(torch.jit, "script"):  # newer releases of torch have no TorchScript
+        assert pyfuse.fuse(ir, vi, torch.jit.script(load_model("max")))[0, 0] == 200
 
 
 def test_a_registered_function_is_listed_built_and_named_in_checkpoints(capsys):
@@ -208,7 +211,7 @@ def test_a_shipped_name_takes_other_weights_of_its_architecture():
     with pytest.raises(InputError, match=r"lite.pt: has no pyfuse header.*file.py:Class"):
         load_model("lite.pt")
     with pytest.raises(InputError, match="keeps its own weights"):
-        resolve_model(TwoBranchGenerator(2), "lite.pt")
+        Fuser(TwoBranchGenerator(2), weights="lite.pt")
 
 
 @pytest.mark.parametrize("name", ["Net", "seeded", "shared", "lazy"])
@@ -275,4 +278,4 @@ def test_an_existing_file_goes_before_code():
 def test_a_bad_source_names_the_cause(source, message):
     Path("broken.py").write_text("\n1 / 0")
     with pytest.raises(InputError, match=message):
-        resolve_model(source, device="cpu")
+        Fuser(source, device="cpu")

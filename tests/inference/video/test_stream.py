@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from pyfuse.inference import fuse, fuse_stream
-from pyfuse.inference.temporal import Change, CutDetector
+from pyfuse.inference.temporal import Change, CutDetector, block_samples
 from pyfuse.models import load_model, shipped_models
 from tests.inference.video.clips import INFRARED, landscape
 
@@ -68,7 +68,8 @@ def test_a_wall_of_pure_noise_is_no_cut():
 
 def test_a_change_of_exposure_is_no_cut():
     detect, scene = CutDetector(), landscape(0)
-    assert [detect(picture) for picture in (scene, scene * 0.7, landscape(1))] == [Change.CUT, Change.GAIN, Change.CUT]
+    changes = [detect(block_samples(picture)) for picture in (scene, scene * 0.7, landscape(1))]
+    assert changes == [Change.CUT, Change.GAIN, Change.CUT]
 
 
 def test_a_pan_is_no_cut():
