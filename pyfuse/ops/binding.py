@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
 
 from pyfuse.errors import BackendError, InputError
-from pyfuse.ops import backend, cuda
+from pyfuse.ops import backend, cuda, flop_counter
 from pyfuse.ops.op import MaybeTensors, OpDefinition, Output, Outputs
 from pyfuse.torch_private import in_func_transform, is_batched
 
@@ -236,7 +235,7 @@ def _implement(op: Any, real: Callable[..., Any], fake: Callable[..., Any], flop
     for device in ("CPU", "CUDA"):
         _library.impl(op, real, device)
     torch.library.register_fake(op, fake, lib=_library)
-    register_flop_formula(op.overloadpacket, get_raw=True)(flops)
+    flop_counter.register(op, flops)
 
 
 def _as_returned(outputs: MaybeTensors) -> Any:

@@ -76,12 +76,14 @@ class BlockMix(Op[BlockMixIn]):
         blocks = torch.cat([ir_change + 0.5, vi_change + 0.5, offset - (ir_change + vi_change) / 2], 1).contiguous()
         maps = F.interpolate(blocks, scale_factor=side, mode="bilinear")[:, :, : ir.shape[2], : ir.shape[3]]
         ir_gain, vi_gain, offset = maps.split(1, 1)
-        return [offset.addcmul(ir_gain, ir).addcmul_(vi_gain, vi).clamp_(0, 1)]
+        mix = offset.addcmul(ir_gain, ir).addcmul_(vi_gain, vi)
+        # The gradient passes at exactly 0 and 1, as in the kernels. That of `clamp` there depends on torch's release.
+        return [mix.masked_fill(mix < 0, 0).masked_fill_(mix > 1, 1) if mix.requires_grad else mix.clamp_(0, 1)]
 
     def example(self, draw: Draw) -> BlockMixIn:
         ir, vi = draw.image(), draw.image()
         changes = draw.steps(_in_blocks(ir, 3, 4), -8, 8, 1 / 16)
-        changes[:, 2] += 2**-13  # so that no mix is exactly 0 or 1, where the clamp has a kink
+        changes[:, 2] += 2**-13  # so that few mixes are exactly 0 or 1, where the clamp has a kink
         return BlockMixIn(ir, vi, changes, side=4)
 
 

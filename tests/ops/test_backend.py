@@ -96,37 +96,25 @@ def python(*arguments, cwd=None, **environment):
     return subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True, timeout=120)
 
 
-def test_kernels_run_in_a_forked_child():
-    script = """
-import os, torch
-from pyfuse.nn import HPDCB
-torch.set_num_threads(2)
-block, x = HPDCB(4, 4).requires_grad_(False), torch.rand(1, 4, 200, 200)
-want = block(x).numpy()
-if not os.fork():
-    os._exit(int(abs(block(x).numpy() - want).max() > 1e-5))
-assert os.wait()[1] == 0
-"""
-    assert python("-c", script).returncode == 0
-
-
-def test_kernels_may_first_load_in_a_forked_child():
+def test_kernels_run_in_forked_children():
+    """One process serves every case, since each would spend seconds on importing torch."""
     script = """
 import os, signal, torch, pyfuse
-torch.set_num_threads(2)
-x = torch.rand(1, 4, 200, 200).exp()
-if not os.fork():
-    signal.alarm(60)
-    os._exit(int(pyfuse.nn.HPDCB(4, 4)(x).shape != x.shape))
-assert os.wait()[1] == 0
-"""
-    assert python("-c", script).returncode == 0
 
+def in_a_child(case, passes):
+    if not os.fork():
+        signal.alarm(60)
+        os._exit(0 if passes() else 1)
+    assert os.wait()[1] == 0, case
 
-def test_kernels_run_in_data_loader_workers():
-    script = """
-import torch, pyfuse
 torch.set_num_threads(2)
+x = torch.rand(1, 4, 200, 200).exp()  # which starts OpenMP's threads
+in_a_child("the kernels first load in the child", lambda: pyfuse.nn.HPDCB(4, 4)(x).shape == x.shape)
+
+block = pyfuse.nn.HPDCB(4, 4).requires_grad_(False)
+want = block(x).numpy()
+in_a_child("the kernels have run in the parent", lambda: abs(block(x).numpy() - want).max() < 1e-5)
+
 pairs = torch.rand(4, 2, 1, 120, 160)
 fuse = lambda batch: pyfuse.fuse(*batch[0], "bcmfifuse-lite")
 want = [fuse([pair]) for pair in pairs]
@@ -135,6 +123,23 @@ torch.testing.assert_close(list(loader), want, atol=1e-3, rtol=0)
 """
     result = python("-c", script)
     assert result.returncode == 0, result.stderr
+
+
+def test_the_flop_counter_is_not_imported_and_still_knows_earlier_and_later_ops():
+    script = """
+import sys, torch
+from pyfuse.nn import Conv3x3
+assert not {"torch.utils.flop_counter", "triton", "pyfuse.ops.ssim"} & sys.modules.keys()
+from torch.utils.flop_counter import FlopCounterMode
+from pyfuse.losses import ssim
+x = torch.rand(1, 1, 11, 11)
+for call in (Conv3x3(1, 2), lambda x: ssim(x, x)):
+    with FlopCounterMode(display=False) as counter:
+        call(x)
+    print(counter.get_total_flops())
+"""
+    result = python("-c", script, PYFUSE_BACKEND="native")
+    assert result.stdout.split() == [str(2 * 2 * 9 * 121), str(5 * 2 * 11 * (11 + 1))], result.stderr
 
 
 def test_doctor_names_the_instruction_set_and_the_reason():

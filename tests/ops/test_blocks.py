@@ -18,3 +18,10 @@ def test_any_side_matches_the_reference(processor, side, size):
         return [block_mix(*inputs, side), block_means(inputs[0], side)]
 
     assert_near(values_and_gradients(call, inputs), expected(call, inputs))
+
+
+@pytest.mark.parametrize("level", [0.0, 1.0])
+def test_the_gradient_passes_where_the_mix_is_exactly_black_or_white(backend, level):
+    ir = torch.full((1, 1, 4, 4), level, requires_grad=True)
+    block_mix(ir, ir.detach(), torch.zeros(1, 3, 2, 2), 2).sum().backward()
+    assert (ir.grad == 0.5).all()

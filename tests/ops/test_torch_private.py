@@ -104,6 +104,16 @@ def test_every_name_that_pyfuse_looks_for_is_removed_here():
     assert set(re.findall(r'"(?:torch[\w.]*[:.]|(?=_))(\w+)"', source)) - {"_orig_mod"} == set(OWNERS)
 
 
+@pytest.mark.parametrize("name", OWNERS)
+def test_this_torch_has_the_name(name):
+    """Otherwise the slower stand-in would run unseen."""
+    import_module("torch.fx.experimental._config")
+    owner = resolve_name(OWNERS[name])
+    if name == "_cuda_getCurrentRawStream" and not torch.backends.cuda.is_built():
+        pytest.skip("only torch's CUDA builds have it")
+    assert hasattr(owner() if owner is torch.nn.Module else owner, name)
+
+
 def test_the_mark_of_a_constant_is_torchs_own():
     from pyfuse.torch_private import constant_when_compiled
 
@@ -125,7 +135,7 @@ def test_the_stream_is_torchs_current_one(monkeypatch, fall_back):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     # What these import, each child would import again.
-    for module in ("PIL.Image", "safetensors.torch", "torch.utils.flop_counter", "torch.fx.experimental._config"):
+    for module in ("PIL.Image", "safetensors.torch", "torch.fx.experimental._config"):
         import_module(module)
     torch.func.grad(torch.sin)(torch.zeros(()))
     with forward_ad.dual_level():
