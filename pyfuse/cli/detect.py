@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from pyfuse.cli.eval import MethodWeights
+from pyfuse.cli.eval import Infrared, MethodWeights, Visible, pairs_at
 from pyfuse.cli.options import METHOD_HELP, Device, Overwrite, PairFlags, Split
 from pyfuse.cli.terminal import print_table, progress_bar, report, say
 from pyfuse.errors import InputError
@@ -18,9 +18,9 @@ _NUMBERING_HELP = "What the class numbers of saved predictions mean: coco80, coc
 
 
 def detect(
-    ir: Annotated[Path, typer.Argument(metavar="IR", help="The infrared folder, or a data set's root.")],
+    ir: Infrared,
     labels: Annotated[Path, typer.Option("--labels", "-l", help="A folder of YOLO or VOC files, or a COCO file.")],
-    vi: Annotated[Path | None, typer.Argument(metavar="VI", help="The visible folder.")] = None,
+    vi: Visible = None,
     methods: Annotated[list[str] | None, typer.Option("--method", "-m", help=METHOD_HELP)] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A folder for the scores, predictions and drawn boxes.")
@@ -50,10 +50,7 @@ def detect(
         raise InputError("give --detector or --predictions, not both")
     if detector_classes and not predictions:
         raise InputError("--detector-classes describes --predictions; a transformers detector names its own classes")
-
-    from pyfuse.io import find_pairs
-
-    pairing = find_pairs(ir, vi, split=split, thermal_alpha=pair.thermal_alpha)
+    pairing = pairs_at(ir, vi, split, pair)
     labels.stat()  # a mistyped name is reported before the wait for torch
     for problem in pairing.problems:
         report(problem)

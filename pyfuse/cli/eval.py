@@ -2,21 +2,34 @@
 
 from functools import cache, partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from pyfuse.cli.options import METHOD_HELP, Device, Overwrite, PairFlags, Split
 from pyfuse.cli.terminal import print_table, progress_bar, report, say
 
+if TYPE_CHECKING:
+    from pyfuse.io import Pairing
+
 _WEIGHTS_HELP = "The weights of the method called NAME, which may be left out if only one needs any. Repeatable."
 MethodWeights = Annotated[list[str] | None, typer.Option(metavar="[NAME=]FILE", help=_WEIGHTS_HELP)]
+Infrared = Annotated[Path, typer.Argument(metavar="IR", help="The infrared folder or file, or a data set's root.")]
+Visible = Annotated[Path | None, typer.Argument(metavar="VI", help="The visible folder or file.")]
+
+
+def pairs_at(ir: Path, vi: Path | None, split: str | None, flags: PairFlags) -> "Pairing":
+    from pyfuse.io import Pair, Pairing, find_pairs
+
+    if ir.is_file() and split is None:
+        return Pairing([Pair(ir.stem, ir, vi or ir)], files=[ir, vi or ir])
+    return find_pairs(ir, vi, split=split, thermal_alpha=flags.thermal_alpha)
 
 
 def evaluate(
-    ir: Annotated[Path, typer.Argument(metavar="IR", help="The infrared folder, or a data set's root.")],
+    ir: Infrared,
     methods: Annotated[list[str], typer.Option("--method", "-m", help=METHOD_HELP)],
-    vi: Annotated[Path | None, typer.Argument(metavar="VI", help="The visible folder.")] = None,
+    vi: Visible = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A folder for the report, CSV, JSON, Markdown and LaTeX.")
     ] = None,
@@ -37,15 +50,14 @@ def evaluate(
 ) -> None:
     """Score and rank fusion methods on a set of pairs. Under torchrun, the ranks split the pairs."""
     from pyfuse.distributed import Cluster, join_cluster
-    from pyfuse.io import find_pairs
 
-    search = cache(partial(find_pairs, ir, vi, split=split, thermal_alpha=pair.thermal_alpha))
+    search = cache(partial(pairs_at, ir, vi, split, pair))
     if Cluster.from_environment().size == 1:
         search()  # a mistyped name is reported before the wait for torch; a rank must first join the others
 
     from pyfuse.alignment import PairOptions
     from pyfuse.evaluation import compare
-    from pyfuse.evaluation.comparison import intervals_table, means_table
+    from pyfuse.evaluation.report import tables
 
     with join_cluster() as cluster, progress_bar(cluster.leads) as bar:
         pairing = cluster.on_every_rank(search)
@@ -68,9 +80,10 @@ def evaluate(
         )
     if not cluster.leads:
         return  # never with status 1, on which torchrun would stop the leader before it has printed
-    print_table(means_table(comparison, with_ranks=True))
+    shown = tables(comparison, with_ranks=True)
+    print_table(shown["means"])
     if intervals:
-        print_table(intervals_table(comparison))
+        print_table(shown["intervals"])
     for note in (*pairing.passed_over, *comparison.notes):
         say(note)
     if output:

@@ -1,19 +1,17 @@
-"""What a comparison found: numbers for every method and pair, and the tables and sentences that present them."""
+"""What a comparison found: numbers for every method and pair, and the sentences that qualify them."""
 
-import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from pyfuse.errors import Note
-from pyfuse.evaluation.documents import Cell, Table, fixed, pair_count, pairs_note, span
+from pyfuse.evaluation.documents import pair_count, pairs_note
 from pyfuse.evaluation.figures import Sample
 from pyfuse.evaluation.methods import CROPPED
-from pyfuse.evaluation.statistics import CONFIDENCE, RESAMPLES, Summary
+from pyfuse.evaluation.statistics import Summary
 from pyfuse.io import Pair
-from pyfuse.metrics import LOWER_IS_BETTER, Region
+from pyfuse.metrics import Region
 
 
 @dataclass(frozen=True)
@@ -107,59 +105,3 @@ class Comparison:
                 for (share, reason), names in alike.items()
             ]
         return lines
-
-
-def metric_label(metric: str) -> str:
-    return f"{metric} {'↓' if metric in LOWER_IS_BETTER else '↑'}"
-
-
-def means_table(comparison: Comparison, *, with_ranks: bool = False) -> Table:
-    """A row for each metric and a column for each method. `with_ranks` suits a place that has no bold type."""
-    rows = []
-    for means, ranks in zip(comparison.summary.means.T, comparison.summary.ranks.T, strict=True):
-        marks = [f" ({rank:g})" * with_ranks for rank in ranks]
-        rows.append(_contest([fixed(x, _decimals(means)) + m for x, m in zip(means, marks, strict=True)], ranks, means))
-    table = _table(comparison, "Means (ranks)" if with_ranks else "Means", [*rows, _mean_ranks(comparison)])
-    seconds = [method.median_seconds for method in comparison.methods]
-    if not np.isnan(seconds).all():
-        table.rows.append([Cell("ms/image"), *(Cell(fixed(1000 * value, 1)) for value in seconds)])
-    return table
-
-
-def ranks_table(comparison: Comparison) -> Table:
-    columns = zip(comparison.summary.means.T, comparison.summary.ranks.T, strict=True)
-    rows = [_contest([f"{rank:g}" for rank in ranks], ranks, means) for means, ranks in columns]
-    return _table(comparison, "Ranks", [*rows, _mean_ranks(comparison)])
-
-
-def intervals_table(comparison: Comparison) -> Table:
-    summary = comparison.summary
-    columns = zip(summary.means.T, summary.mean_intervals.swapaxes(0, 1), strict=True)
-    rows = [[span(interval, _decimals(means)) for interval in intervals] for means, intervals in columns]
-    title = f"{CONFIDENCE:.0%} bootstrap intervals ({RESAMPLES} resamples, seed {summary.seed})"
-    return _table(comparison, title, [*rows, [span(interval, 2) for interval in summary.mean_rank_intervals]])
-
-
-def _decimals(values: np.ndarray) -> int:
-    """Enough for four digits of the largest."""
-    largest = np.abs(values[np.isfinite(values)]).max(initial=0) or 1
-    return min(max(3 - math.floor(math.log10(largest)), 0), 8)
-
-
-def _mean_ranks(comparison: Comparison) -> list[Cell]:
-    ranks = comparison.summary.mean_ranks
-    return _contest([fixed(rank, 2) for rank in ranks], ranks, ranks)
-
-
-def _contest(texts: list[str], ranks: np.ndarray, values: np.ndarray) -> list[Cell]:
-    """To be marked, a value must be defined and beat some other."""
-    return [
-        Cell(text, 0 if math.isnan(value) or rank == ranks.max() else 1 + int((ranks < rank).sum()))
-        for text, rank, value in zip(texts, ranks, values, strict=True)
-    ]
-
-
-def _table(comparison: Comparison, title: str, rows: Sequence[Sequence[Cell | str]]) -> Table:
-    labels = [*map(metric_label, comparison.metrics), "Mean rank ↓"]
-    body = [[label, *row] for label, row in zip(labels, rows, strict=True)]
-    return Table.of(f"{title}: {comparison.scope}", [["", *(method.name for method in comparison.methods)], *body])

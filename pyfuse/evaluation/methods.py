@@ -114,7 +114,8 @@ def _assign_weights(weights: Weights, models: Mapping[str, ModelSource]) -> dict
     for label, file in _labelled([weights] if isinstance(weights, str | os.PathLike) else weights):
         name = label or (candidates[0] if len(candidates) == 1 else "")
         if name not in models or name in assigned:
-            cause = f"cannot tell which model these weights are for ({', '.join(models) or 'no method is a model'})"
+            names = ", ".join(models if label else candidates) or "no method is a model"
+            cause = f"cannot tell which model these weights are for ({names})"
             raise InputError(cause, subject=f"{label}={file}" if label else str(file), remedy=remedy)
         assigned[name] = Path(str(file))
     return assigned

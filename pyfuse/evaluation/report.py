@@ -1,12 +1,15 @@
-"""The files of a comparison: the HTML report, tables in Markdown and LaTeX, and all the numbers as CSV and JSON."""
+"""A comparison's tables and files: the HTML report, Markdown and LaTeX, and all the numbers as CSV and JSON."""
 
+import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from pyfuse.errors import InputError
-from pyfuse.evaluation.comparison import Comparison, intervals_table, means_table, metric_label, ranks_table
-from pyfuse.evaluation.documents import csv_text, json_text, render_template, write_together
+from pyfuse.evaluation.comparison import Comparison
+from pyfuse.evaluation.documents import Cell, Table, csv_text, fixed, json_text, render_template, span, write_together
 from pyfuse.evaluation.figures import distribution_plot, line_style
 from pyfuse.evaluation.statistics import CONFIDENCE, RESAMPLES
 from pyfuse.io import OutputGuard
@@ -25,6 +28,44 @@ OPENINGS = {
 """How each file begins, by which a later run knows that it may replace it."""
 
 
+def tables(comparison: Comparison, *, with_ranks: bool = False) -> dict[str, Table]:
+    """The "means", "ranks" and "intervals", with a column for each method. `with_ranks` stands in for bold type."""
+    summary, header = comparison.summary, ["", *(method.name for method in comparison.methods)]
+    means, ranks, intervals = [], [], []
+    for column, label in enumerate(map(_label, comparison.metrics)):
+        values, places = summary.means[:, column], summary.ranks[:, column]
+        largest = np.abs(values[np.isfinite(values)]).max(initial=0) or 1
+        decimals = min(max(3 - math.floor(math.log10(largest)), 0), 8)  # four digits of the largest
+        texts = [fixed(x, decimals) + f" ({rank:g})" * with_ranks for x, rank in zip(values, places, strict=True)]
+        means.append([label, *_marked(texts, places, values)])
+        ranks.append([label, *_marked([f"{rank:g}" for rank in places], places, values)])
+        intervals.append([label, *(span(interval, decimals) for interval in summary.mean_intervals[:, column])])
+    label, places = "Mean rank ↓", summary.mean_ranks
+    for rows in (means, ranks):
+        rows.append([label, *_marked([fixed(rank, 2) for rank in places], places, places)])
+    intervals.append([label, *(span(interval, 2) for interval in summary.mean_rank_intervals)])
+    if not np.isnan(seconds := [method.median_seconds for method in comparison.methods]).all():
+        means.append(["ms/image", *(fixed(1000 * value, 1) for value in seconds)])
+    bootstrap = f"{CONFIDENCE:.0%} bootstrap intervals ({RESAMPLES} resamples, seed {summary.seed})"
+    return {
+        "means": Table.of(f"Means{' (ranks)' * with_ranks}: {comparison.scope}", [header, *means]),
+        "ranks": Table.of(f"Ranks: {comparison.scope}", [header, *ranks]),
+        "intervals": Table.of(f"{bootstrap}: {comparison.scope}", [header, *intervals]),
+    }
+
+
+def _label(metric: str) -> str:
+    return f"{metric} {'↓' if metric in LOWER_IS_BETTER else '↑'}"
+
+
+def _marked(texts: list[str], ranks: np.ndarray, values: np.ndarray) -> list[Cell]:
+    """To be marked with its place, a value must be defined and beat some other."""
+    return [
+        Cell(text, 0 if math.isnan(value) or rank == ranks.max() else 1 + int((ranks < rank).sum()))
+        for text, rank, value in zip(texts, ranks, values, strict=True)
+    ]
+
+
 def check_folder(folder: Path, inputs: Iterable[Path], overwrite: bool) -> None:
     """Makes `folder`, and raises InputError unless all the files may be written there."""
     if folder.is_file():
@@ -38,14 +79,12 @@ def check_folder(folder: Path, inputs: Iterable[Path], overwrite: bool) -> None:
 def write_report(comparison: Comparison, folder: Path, inputs: Iterable[Path], overwrite: bool) -> None:
     check_folder(folder, inputs, overwrite)  # again, since scoring may have taken hours
     plots = {
-        metric_label(metric): distribution_plot({printable(m.name): m.values[:, column] for m in comparison.methods})
+        _label(metric): distribution_plot({printable(m.name): m.values[:, column] for m in comparison.methods})
         for column, metric in enumerate(comparison.metrics)
     }
     values = {
         "comparison": comparison,
-        "means": means_table(comparison),
-        "ranks": ranks_table(comparison),
-        "intervals": intervals_table(comparison),
+        **tables(comparison),
         "marks": "Best in bold, second best underlined.",
         "plots": plots,
         "line_style": line_style,

@@ -75,8 +75,8 @@ def compare(
     names, cluster = select(convention, metrics), cluster or Cluster()
     chosen = cluster.on_every_rank(lambda: choose_device(device, share=True))
     parsed = cluster.on_every_rank(lambda: parse_methods(methods, pairing.pairs, weights, device))
-    if not parsed:
-        raise InputError("name at least one method")
+    if not (parsed and names):
+        raise InputError("name at least one method and one metric")
     inputs = [*pairing.files, *(file for method in parsed for file in method.files)]
     if output is not None:
         cluster.from_leader(lambda: check_folder(Path(output), inputs, overwrite))

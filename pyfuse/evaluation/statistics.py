@@ -1,5 +1,6 @@
 """Means, ranks and the bootstrap over pairs."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ import numpy as np
 
 RESAMPLES = 2000
 CONFIDENCE = 0.95
+TAILS = ((1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2)
 
 
 @dataclass(frozen=True)
@@ -28,15 +30,19 @@ def resample_pairs(count: int, resamples: int, seed: int) -> Iterator[np.ndarray
 
 def summarise(scores: np.ndarray, lower_is_better: np.ndarray, seed: int = 0) -> Summary:
     """`scores` is (methods, pairs, metrics). NaN is left out of a mean."""
-    means = _means(scores)
+    methods, count, metrics = scores.shape
+    drawn_means, drawn_ranks = np.full((RESAMPLES, methods, metrics), np.nan), np.full((RESAMPLES, methods), np.nan)
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # with nothing defined, NaN is the answer
+        means = np.nanmean(scores, axis=1)
+        for draw, pairs in enumerate(resample_pairs(count, RESAMPLES, seed)):
+            drawn_means[draw] = np.nanmean(scores[:, pairs], axis=1)
+            drawn_ranks[draw] = rank(drawn_means[draw], lower_is_better).mean(axis=1)
+        drawn_means[:, (~np.isnan(scores)).sum(axis=1) < 2] = np.nan  # a single defined value has no interval
+        mean_intervals, rank_intervals = (  # not interpolated, since PSNR may be infinite
+            np.moveaxis(np.nanquantile(x, TAILS, axis=0, method="nearest"), 0, -1) for x in (drawn_means, drawn_ranks)
+        )
     ranks = rank(means, lower_is_better)
-    resampled_means = np.full((RESAMPLES, *means.shape), np.nan)
-    resampled_ranks = np.full((RESAMPLES, len(means)), np.nan)
-    for draw, pairs in enumerate(resample_pairs(scores.shape[1], RESAMPLES, seed)):
-        resampled_means[draw] = _means(scores[:, pairs])
-        resampled_ranks[draw] = rank(resampled_means[draw], lower_is_better).mean(axis=1)
-    resampled_means[:, (~np.isnan(scores)).sum(axis=1) < 2] = np.nan  # a single defined value has no interval
-    return Summary(means, _interval(resampled_means), ranks, ranks.mean(axis=1), _interval(resampled_ranks), seed)
+    return Summary(means, mean_intervals, ranks, ranks.mean(axis=1), rank_intervals, seed)
 
 
 def rank(values: np.ndarray, lower_is_better: np.ndarray | bool) -> np.ndarray:
@@ -45,16 +51,3 @@ def rank(values: np.ndarray, lower_is_better: np.ndarray | bool) -> np.ndarray:
     undefined = np.isnan(merit)
     beats = (merit[:, None] > merit[None]) | (~undefined[:, None] & undefined[None])
     return (len(values) + 1 + beats.sum(axis=0) - beats.sum(axis=1)) / 2
-
-
-def _means(scores: np.ndarray) -> np.ndarray:
-    with np.errstate(invalid="ignore"):  # nothing defined, or infinities of both signs: NaN is the answer
-        return np.nansum(scores, axis=1) / (~np.isnan(scores)).sum(axis=1)
-
-
-def _interval(resampled: np.ndarray) -> np.ndarray:
-    """Percentiles along the first axis, picked and not interpolated, since PSNR may be infinite."""
-    ordered = np.sort(resampled, axis=0)  # NaN goes last
-    last = np.maximum((~np.isnan(resampled)).sum(axis=0) - 1, 0)
-    tail = np.rint(last * (1 - CONFIDENCE) / 2).astype(int)
-    return np.moveaxis(np.take_along_axis(ordered, np.stack([tail, last - tail]), axis=0), 0, -1)

@@ -134,7 +134,7 @@ def nabf(ir: Image, vi: Image | None, fused: Image, convention: str = "standard"
 METRICS |= {
     "SF": Metric(_spatial_frequency, 2),
     "AG": Metric(_average_gradient, 2),
-    "EI": Metric(lambda x: x.gradients.sobel / x.pixels),
+    "EI": Metric(lambda x: x.gradients.sobel * (1 / x.pixels)),
     "Qabf": Metric(lambda x: x.gradients.edges_kept / x.gradients.edges, undefined_when="neither source has an edge"),
     "Nabf": Metric(lambda x: x.gradients.artefacts / x.gradients.artefact_weights, 2),
 }

@@ -1,16 +1,17 @@
 import csv
 import json
-import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from pyfuse.alignment import Alignment
 from pyfuse.cli import main
 from pyfuse.evaluation.detection.boxes import DETECTION_COLOUR, LABEL_COLOUR, Box, draw_boxes
+from tests.evaluation.test_methods import NET
 
 
 class BrightHalves:
@@ -143,11 +144,20 @@ def test_mistakes_get_one_line(run, args, message):
     assert message in error
 
 
-def test_missing_extra_names_the_fix(run):
-    script = "import sys; sys.modules['pycocotools'] = None; from pyfuse.cli import main; main()"
-    done = subprocess.run([sys.executable, "-c", script, "detect", ".", "-l", "labels"], capture_output=True, text=True)
+def test_missing_extra_names_the_fix(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pycocotools.coco", None)
+    for name in [name for name in sys.modules if name.startswith("pyfuse.evaluation.detection")]:
+        monkeypatch.delitem(sys.modules, name)
     fix = 'in the pyfuse source folder, run: pip install ".[detect]"'
-    assert done.stderr == f"error: detection needs pycocotools; {fix}\n"
+    assert run() == (1, "", [f"error: detection needs pycocotools; {fix}"])
+
+
+def test_a_users_model_is_a_method(run):
+    Path("net.py").write_text(NET)
+    torch.save({"share": torch.tensor(1.0)}, "infrared_only.pt")
+    assert run("-m", "net.py:Blend", "--weights", "infrared_only.pt", "-o", "out")[0] == 0
+    found = {name: Path(f"out/predictions/{name}.json").read_text() for name in ("infrared", "visible", "Blend")}
+    assert found["Blend"] == found["infrared"] != found["visible"]
 
 
 def test_boxes_are_drawn_where_they_are():

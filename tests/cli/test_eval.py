@@ -26,9 +26,9 @@ def run(tmp_path, monkeypatch, capsys):
     for name in "abc":
         add_triple(name)
 
-    def run(*args, metrics="EN,MSE"):
+    def run(*args, metrics="EN,MSE", sources=("ir", "vi")):
         with pytest.raises(SystemExit) as stop:
-            main(["eval", "ir", "vi", "-o", "out", "--metrics", metrics, *args])
+            main(["eval", *sources, "-o", "out", "--metrics", metrics, *args])
         printed = capsys.readouterr()
         return stop.value.code, printed.out, printed.err.splitlines()
 
@@ -208,6 +208,21 @@ def test_pairs_are_read_as_for_fusing_and_scored_where_the_infrared_is(run):
     assert evaluate("ir/a.png", "vi/a.png", "saved/a.png", options=in_python)["MSE"] == model
     for text in (out, *map(read, ("tables.md", "tables.tex", "report.html"))):
         assert "only where the infrared covers the visible picture: 3 of the pairs" in text
+
+
+def test_files_that_hold_both_pictures_and_single_pairs_are_scored(run):
+    def mse(*sources):
+        assert run("-m", "max", "--thermal-alpha", sources=sources)[0] == 0
+        return {row["pair"]: row["MSE"] for row in sheet("per_image.csv")}
+
+    Path("bundles").mkdir()
+    Image.fromarray(np.dstack([Image.open("vi/a.png"), Image.open("ir/a.png")])).save("bundles/a.png")
+    want = {"a": mse("ir", "vi")["a"]}
+    assert mse("ir/a.png", "vi/a.png") == mse("bundles/a.png") == mse("bundles") == want
+
+
+def test_no_metric_is_an_error(run):
+    assert run("-m", "max", metrics=",") == (1, "", ["error: name at least one method and one metric"])
 
 
 def test_raw_infrared_and_alpha_are_scored_and_shown(run):

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from PIL import Image
@@ -23,6 +24,11 @@ class Blend(torch.nn.Module):
 
     def forward(self, ir, vi):
         return torch.lerp(vi, ir, self.share)
+
+def quarter():
+    model = Blend()
+    torch.nn.init.constant_(model.share, 0.25)
+    return model
 """
 
 
@@ -78,6 +84,18 @@ def test_weights_go_to_the_only_model_that_lacks_them(pairs, blends, weights):
     _, method, _ = parse_methods(["mean", blends, "bcmfifuse-lite"], pairs, weights)
     assert (method.name, picture(method, pairs[0]).max()) == ("Blend", 125)
     assert method.files == [Path("blend_net.py"), Path("low.pt")] and "low.pt" in method.origin
+
+
+def test_factories_and_exports_are_methods_that_need_no_weights(pairs, blends, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    sources = torch.rand(1, 1, 6, 8), torch.rand(1, 1, 6, 8)
+    torch.export.save(torch.export.export(load_model("blend_net.py:quarter"), sources), "program.pt2")
+    maps = "float[1, 1, H, W]"
+    graph = f'<ir_version: 10, opset_import: ["": 18]> g ({maps} ir, {maps} vi) => ({maps} y) {{ y = Max(ir, vi) }}'
+    onnx.save(onnx.parser.parse_model(graph), "graph.onnx")
+    methods = parse_methods(["blend_net:quarter", "program.pt2", "graph.onnx"], pairs, device="cpu")
+    assert {m.name: picture(m, pairs[0]).max() for m in methods} == {"quarter": 125, "program": 125, "graph": 200}
+    assert [m.files for m in methods[1:]] == [[Path("program.pt2")], [Path("graph.onnx")]]
 
 
 def test_weights_go_by_name_in_any_order(pairs, blends):

@@ -1,10 +1,10 @@
 """`pyfuse eval` in two real processes, joined by gloo on the loopback interface."""
 
 import json
+import multiprocessing
 import os
 import re
 import socket
-import subprocess
 import sys
 from pathlib import Path
 
@@ -12,27 +12,27 @@ import numpy as np
 import pytest
 from PIL import Image
 
-import pyfuse
-from pyfuse.cli import main
-
-OPTIONS = ["-m", "ours", "--metrics", "EN,MSE,CC", "--pictures", "3"]
-
-# Logs the pictures that this rank scores, and in the second rank may crash on them.
-RANK = """
-import os, sys
 from pyfuse.cli import main
 from pyfuse.evaluation import methods
 
-def read(path, *rest, real=methods.read_image):
-    with open(f"read{os.environ['RANK']}.log", "a") as log:
-        print(path, file=log)
-    if os.environ["RANK"] == "1" and "CRASH" in os.environ:
-        raise MemoryError
-    return real(path, *rest)
+OPTIONS = ["-m", "ours", "--metrics", "EN,MSE,CC", "--pictures", "3"]
 
-methods.read_image = read
-main(sys.argv[1:])
-"""
+
+def run_rank(root, variables):
+    """Prints to files, and logs the pictures that it scores. The second rank may crash on them."""
+    os.environ.update(variables)
+    rank = variables["RANK"]
+
+    def read(path, *rest, real=methods.read_image):
+        with Path(f"read{rank}.log").open("a") as log:
+            print(path, file=log)
+        if rank == "1" and "CRASH" in variables:
+            raise MemoryError
+        return real(path, *rest)
+
+    methods.read_image = read
+    sys.stdout, sys.stderr = (Path(f"{stream}{rank}.log").open("w") for stream in ("out", "err"))  # noqa: SIM115
+    main(["eval", root, "-o", "two", *OPTIONS])
 
 
 @pytest.fixture(autouse=True)
@@ -58,20 +58,16 @@ def two_ranks(roots, **variables):
         "MASTER_PORT": str(port),
         "WORLD_SIZE": "2",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "PYTHONPATH": str(Path(pyfuse.__file__).parents[1]),
     }
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, "-c", RANK, "eval", root, "-o", "two", *OPTIONS],
-            env=os.environ | variables | {"RANK": str(rank)},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-        for rank, root in enumerate(roots)
-    ]
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["pyfuse.evaluation"])  # or every rank of every test would import torch
+    ranks = [context.Process(target=run_rank, args=(x, variables | {"RANK": str(n)})) for n, x in enumerate(roots)]
+    for rank in ranks:
+        rank.start()
     try:
-        return [(*rank.communicate(timeout=120), rank.returncode) for rank in ranks]
+        for rank in ranks:
+            rank.join(120)
+        return [(*(Path(f"{x}{n}.log").read_text() for x in ("out", "err")), r.exitcode) for n, r in enumerate(ranks)]
     finally:
         for rank in ranks:
             rank.kill()

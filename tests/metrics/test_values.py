@@ -106,6 +106,13 @@ def test_every_metric_and_convention_agrees_with_numpy(target):
     check_scenes(target)
 
 
+def test_the_scenes_give_every_metric_of_every_convention_a_finite_value():
+    """Or NaN could agree with NaN."""
+    for convention, names in CONVENTIONS.items():
+        values = scene("noise")[1][convention]
+        assert np.isfinite([values[name] for name in names]).all()
+
+
 def test_the_references_agree_with_numpy():
     with use_backend("reference"):
         check_scenes("cpu")

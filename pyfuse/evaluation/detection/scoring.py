@@ -11,7 +11,7 @@ import numpy as np
 
 from pyfuse.errors import needs_extra
 from pyfuse.evaluation.detection.boxes import Box
-from pyfuse.evaluation.statistics import CONFIDENCE, resample_pairs
+from pyfuse.evaluation.statistics import TAILS, resample_pairs
 
 with needs_extra("detect", "detection"):
     from pycocotools.coco import COCO
@@ -54,7 +54,7 @@ def score(
     return Scores(
         _score(matches.flat, ap, confidence),
         {name: _score(matches[k], ap[:, k : k + 1], confidence) for k, name in enumerate(classes)},
-        np.quantile(means or [math.nan], [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2]).tolist(),
+        np.quantile(means or [math.nan], TAILS).tolist(),
     )
 
 
