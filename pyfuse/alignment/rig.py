@@ -116,6 +116,8 @@ def _column(heading: str) -> str | None:
 def _number(cell: str, line: int) -> float:
     if not _NUMBER.fullmatch(cell):
         raise InputError(f"line {line}: expected a number, not {cell[:40]!r}; the columns are {','.join(COLUMNS)}")
+    if re.fullmatch(r"[1-9],\d{3}", cell):  # both readings are places in a large picture
+        raise InputError(f"line {line}: {cell} is ambiguous; write {cell.replace(',', '')} or {cell.replace(',', '.')}")
     return float(cell.replace(",", "."))
 
 

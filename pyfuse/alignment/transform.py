@@ -6,6 +6,7 @@
 import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -180,7 +181,7 @@ def shift(x: float, y: float) -> np.ndarray:
 
 
 def turning(size: Size, degrees: float, scale: float = 1) -> np.ndarray:
-    """Turn a picture clockwise, and scale it, about its centre."""
+    """Turns a picture clockwise, and scales it, about its centre."""
     cos, sin = scale * np.cos(np.radians(degrees)), scale * np.sin(np.radians(degrees))
     centre = (np.array(size) - 1) / 2
     return shift(*centre) @ np.array([[cos, -sin, 0], [sin, cos, 0], [0, 0, 1]]) @ shift(*-centre)
@@ -260,10 +261,11 @@ def _fades(matrix: np.ndarray, ir_size: Size, vi_size: Size) -> list[list[float]
 
 
 def _checked_size(size: Size, name: str) -> Size:
-    sides = list(size) if isinstance(size, list | tuple | np.ndarray) else []
-    if len(sides) != 2 or not all(isinstance(side, int | np.integer) and 0 < side < 2**31 for side in sides):
-        raise InputError(f"{name} must be a width and a height in whole pixels, not {size!r}")
-    return int(sides[0]), int(sides[1])
+    with suppress(TypeError, ValueError):
+        width, height = size
+        if all(0 < side < 2**31 and side % 1 == 0 for side in size):  # other programs may write 80 as 80.0
+            return int(width), int(height)
+    raise InputError(f"{name} must be a width and a height in whole pixels, not {size!r}")
 
 
 def _checked_matrix(values: ArrayLike, ir_size: Size) -> np.ndarray:

@@ -80,6 +80,7 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, text, encoding):
         ("1,2,3,4\n#N/A,6,7,8\n", "line 2: .*#N/A"),
         ("1,2,3,4\n5,6,7\n", "line 2: expected a number"),
         ("1,2,3,4\n5,6,nan,8\n", "line 2: .*'nan'"),
+        ('10,20,"1,234",40\n', "line 1: 1,234 is ambiguous; write 1234 or 1.234"),
         ("0,1,2,3,4\n1,5,6,7,8\n", "line 1: has more than"),
         ("x1,y1,x2,y2\n1,2,3,4\n", "'x1'.*ir_x,ir_y,vi_x,vi_y"),
         ("ir_x,ir_y,vi_x,vi_y,ir_x\n1,2,3,4,5\n", "two columns"),

@@ -33,6 +33,11 @@ def test_format_1_opens_however_windows_saves_it(tmp_path, encoding):
     assert (loaded.matrix.tolist(), loaded.ir_size, loaded.vi_size) == (MATRIX.tolist(), (80, 60), (640, 480))
 
 
+def test_whole_sizes_may_be_written_as_floats(tmp_path):
+    (tmp_path / "rig.json").write_text(FIXTURE.read_text().replace("[80, 60]", "[80.0, 60.0]"))
+    assert repr(Alignment.load(tmp_path / "rig.json")) == repr(Alignment.load(FIXTURE))
+
+
 def test_saving_writes_format_1(tmp_path, rig):
     rig.save(tmp_path / "rig.json")
     assert (tmp_path / "rig.json").read_text() == FIXTURE.read_text()
@@ -47,6 +52,7 @@ def test_saving_writes_format_1(tmp_path, rig):
         ({"matrix": [[1, 0, 0], [0, 1, 0], [-0.1, 0, 1]]}, "folds"),
         ({"matrix": [[float("nan")] * 3] * 3}, "NaN"),
         ({"ir_size": [80, 0]}, "ir_size"),
+        ({"ir_size": [80.5, 60]}, "whole pixels"),
         ({"vi_size": "64"}, "vi_size"),
         (b"{}", "'format' is missing"),
         (b"[]", "not the JSON"),

@@ -30,10 +30,10 @@ MOVED = [[1, 0, 8], [0, 1, 0], [0, 0, 1]]
 
 
 @pytest.fixture(autouse=True)
-def toy_camera(tmp_path, monkeypatch):
+def toy_camera(tmp_path, monkeypatch, unregister):
     """Registers .heat, a grid of degrees, and .duo, a whole pair. Gives the paths that the first has decoded."""
     monkeypatch.chdir(tmp_path)
-    built_in, decoded = list(read.READERS), []
+    decoded = []
 
     @register_reader(".heat", detect=b"HEAT", size=lambda path: struct.unpack_from("<HH", path.read_bytes(), 4))
     def read_heat(path):
@@ -46,8 +46,7 @@ def toy_camera(tmp_path, monkeypatch):
         with np.load(path) as stored:
             return stored["ir"], stored["vi"], stored["placement"]
 
-    yield decoded
-    read.READERS[:] = built_in
+    return decoded
 
 
 def heat(name, grid=DEGREES):
@@ -92,6 +91,25 @@ def test_a_folder_of_both_formats_is_fused():
         assert_array_equal(load_visible(f"out/{name}.png").pixels, pyfuse.fuse(*sources, "bcmfifuse-lite"))
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        "align ir vi -o rig.json --points points.csv",
+        "fuse ir vi -o fused.mp4 -m max",
+        "eval ir vi -m max --metrics EN",
+        "train ir vi -o run --preset plain --steps 1 --batch 1 --crop 16",
+    ],
+)
+def test_every_command_reads_the_format_in_its_own_unit(capsys, command):
+    for name in "ab":
+        heat(f"ir/{name}.heat")
+        write_image(f"vi/{name}.png", PHOTO)
+    Path("points.csv").write_text("2,2,2,2\n20,15,20,15\n")
+    assert run(*command.split(), "--window", "0", "1") == 1
+    assert "a.heat: the window of 0 to 1 is far below" in capsys.readouterr().err
+    assert run(*command.split(), "--window", "20", "40") == 0
+
+
 def test_only_its_own_files_count_as_a_plugins():
     write_image("b.png", PHOTO)
     assert [read.read_by_plugin(Path(name)) for name in (heat("a.heat"), duo("a.duo"), "b.png")] == [True, True, False]
@@ -129,6 +147,7 @@ def test_a_reader_may_take_some_files_of_a_known_format():
         (False, lambda path: Picture(DEGREES, "kelvin"), "not 'kelvin'"),
         (False, lambda path: Picture(DEGREES, "levels"), "must state `white`"),
         (False, lambda path: Picture(DEGREES, valid=X), "must be a boolean array"),
+        (False, lambda path: Picture(DEGREES, valid=[[True]]), "must be a boolean array"),
         (True, lambda path: DEGREES, r"must return \(ir, vi\)"),
         (True, lambda path: (DEGREES, PHOTO, [1, 2]), "three rows"),
     ],
