@@ -30,6 +30,8 @@ _LARGEST_TAG = 2**13  # a JPEG has 64 KiB for all of them
 
 @dataclass(frozen=True)
 class Metadata:
+    """Tags by their number, in one dict for each directory."""
+
     main: Tags = field(default_factory=dict)
     photo: Tags = field(default_factory=dict)
     gps: Tags = field(default_factory=dict)
@@ -64,6 +66,7 @@ class Metadata:
 
 
 def is_geotiff(path: Path) -> bool:
+    """Whether the file is a TIFF with georeferencing. Only its header is read."""
     with suppress(Exception), tifffile.TiffFile(path) as tiff:
         return any(tag in tiff.pages.first.tags for tag in _GEOTIFF)
     return False  # a broken file is reported when it is read
