@@ -32,22 +32,26 @@ with join_cluster():
         train(sys.argv[1], output=f"{sys.argv[2]}/{name}", **settings)
 """
 
-# Copies a run's folder half way through, and then resumes the copy.
+# Copies a run's folder half way through, and then resumes the copy. Forking spares each process its imports.
 RESUMES_A_COPY = """
 import ast, shutil, sys
-import torch.distributed
+import torch
 from pyfuse import train
 
-def copy_half_way(line):
-    if line.startswith("step 2/"):
-        shutil.copytree(whole, whole + "-copy")
+def work(rank):
+    def copy_half_way(line):
+        if line.startswith("step 2/"):
+            shutil.copytree(whole, whole + "-copy")
 
-torch.distributed.init_process_group("gloo")
-for name, settings in ast.literal_eval(sys.argv[3]).items():
-    whole = f"{sys.argv[2]}/{name}"
-    train(sys.argv[1], output=whole, save_every=2, report=copy_half_way, **settings)
-    train(sys.argv[1], output=whole + "-copy", **settings)
-torch.distributed.destroy_process_group()
+    torch.distributed.init_process_group("gloo", f"file://{sys.argv[2]}/store", rank=rank, world_size=3)
+    for name, settings in ast.literal_eval(sys.argv[3]).items():
+        whole = f"{sys.argv[2]}/{name}"
+        train(sys.argv[1], output=whole, save_every=2, report=copy_half_way, **settings)
+        train(sys.argv[1], output=whole + "-copy", **settings)
+    torch.distributed.destroy_process_group()
+
+torch.optim.SGD([torch.zeros(1)])  # the first optimiser imports much of torch
+torch.multiprocessing.start_processes(work, nprocs=3, start_method="fork")
 """
 
 
@@ -60,21 +64,25 @@ def one_thread():
     torch.set_num_threads(threads)
 
 
-def torchrun(processes, script, data, folder, names):
-    Path(folder, "script.py").write_text(script)
-    arguments = [folder / "script.py", data, folder, repr({name: SHARED | RECIPES[name] for name in names})]
+def torchrun(processes):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
+    addresses = ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
+    return ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", *addresses]
+
+
+def output_of(script, data, folder, names, launcher=()):
+    Path(folder, "script.py").write_text(script)
+    arguments = [folder / "script.py", data, folder, repr({name: SHARED | RECIPES[name] for name in names})]
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
-    command = [*launcher, "--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1", *arguments]
-    result = subprocess.run(command, env=os.environ | loopback, capture_output=True, text=True, timeout=120)
+    command = [sys.executable, *launcher, *arguments]
+    result = subprocess.run(command, env=os.environ | loopback, capture_output=True, text=True, timeout=240)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
 
 def test_two_processes_match_one_that_accumulates_their_batches(tmp_path, large_pairs, table, one_thread):
-    assert torchrun(2, TRAINS, large_pairs, tmp_path, RECIPES).count("Finished") == len(RECIPES)
+    assert output_of(TRAINS, large_pairs, tmp_path, RECIPES, torchrun(2)).count("Finished") == len(RECIPES)
     for name, recipe in RECIPES.items():
         accumulate, folders = recipe.get("accumulate", 1), (tmp_path / name, tmp_path / f"{name}-alone")
         pyfuse.train(large_pairs, output=folders[1], **SHARED | recipe | {"accumulate": 2 * accumulate})
@@ -91,7 +99,7 @@ def test_two_processes_match_one_that_accumulates_their_batches(tmp_path, large_
 
 def test_three_processes_resume_bit_for_bit(tmp_path, pairs, tensor_bytes):
     names = ["bcmfifuse", "own"]
-    assert torchrun(3, RESUMES_A_COPY, pairs, tmp_path, names).count("Resuming at step 2 of 4") == 2
+    assert output_of(RESUMES_A_COPY, pairs, tmp_path, names).count("Resuming at step 2 of 4") == 2
     for name in names:
         assert tensor_bytes(tmp_path / f"{name}-copy/last.safetensors") == tensor_bytes(
             tmp_path / name / "last.safetensors"

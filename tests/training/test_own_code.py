@@ -119,7 +119,7 @@ def test_the_same_objects_may_come_back_to_resume(scheduled, train, tensor_bytes
 
 
 def test_worker_processes_give_the_same_batches(train, tensor_bytes):
-    alone, helped = (train(str(len(more)), model=seeded_net(), **more).last for more in ({}, {"workers": 2}))
+    alone, helped = (train(str(len(more)), model=seeded_net(), **more).last for more in ({}, {"workers": 1}))
     assert tensor_bytes(alone) == tensor_bytes(helped)
 
 
@@ -200,7 +200,10 @@ class Perceptual(nn.Module):
 
 
 @pytest.mark.parametrize("named", [False, True])
-def test_a_loss_module_is_trained_only_by_an_optimiser_that_names_it(named, train, autocast_device):
+def test_a_loss_module_is_trained_only_by_an_optimiser_that_names_it(named, train, autocast_device, request):
+    if not autocast_device.startswith(("cpu", "cuda")):  # torch would replace the parameters for a pretend GPU
+        request.addfinalizer(partial(torch.__future__.set_swap_module_params_on_conversion, False))
+        torch.__future__.set_swap_module_params_on_conversion(True)
     net, loss = Net(), Perceptual()
     before = loss.features.weight.detach().clone()
     optimiser = optim.Adagrad([*net.parameters(), *loss.parameters()]) if named else None

@@ -30,7 +30,7 @@ pathlib.Path.replace = halting_replace
 pyfuse.train(data, output=output, report=None, **json.loads(settings))
 """
 
-COMMON = {"batch": 2, "log_every": 1, "save_every": 2, "validate_every": 3, "device": "cpu"}
+COMMON = {"batch": 2, "log_every": 1, "save_every": 2, "validate_every": 3, "device": "cpu", "tensorboard": False}
 BCMFIFUSE = COMMON | {
     "options": {"width": 4, "depth": 1},
     "weights": {"triplet": 1, "reconstruction": 5},
@@ -38,7 +38,7 @@ BCMFIFUSE = COMMON | {
     "crop": 48,
     "accumulate": 2,
 }
-GAN = COMMON | {"preset": "gan-luma", "options": {"width": 2}, "steps": 4, "tensorboard": False}
+GAN = COMMON | {"preset": "gan-luma", "options": {"width": 2}, "steps": 4}
 
 
 class Interrupted(Exception):
