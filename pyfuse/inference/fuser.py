@@ -109,7 +109,7 @@ class Fuser:
         shared = isinstance(model, str) and model in SHIPPED and weights is None
         self.model, self._spec, self._weight = _load_shared(model, device) if shared else _load(model, weights, device)
         self.device = device if self._weight is None else self._weight.device
-        self.options, self._frozen = options or FuseOptions(), shared or temporal
+        self.options, self._shared = options or FuseOptions(), shared
         self._history = History(self.options) if temporal else None
         self._replay = Replay() if temporal else None  # a stream's graph holds its statistics, so it is not shared
 
@@ -228,8 +228,9 @@ class Fuser:
         def run(whole: bool, ir: Tensor, coverage: Tensor | None, vi: Tensor, at_cut: Tensor | None) -> list[Tensor]:
             ir = to_luma(ir) if ir.dtype == torch.uint8 else ir
             smooth = partial(frame.smooth, at_cut) if frame and at_cut is not None else None
+            given = ir.clone() if style == "thermal" and not self._shared else ir  # a user's model may write over it
             with torch.no_grad(), evaluating(model), self._precision(dtype):
-                fused = forward(model, spec, ir, model_input(vi, spec.channels, vi_window), smooth, whole)
+                fused = forward(model, spec, given, model_input(vi, spec.channels, vi_window), smooth, whole)
             total = fused.sum()
             if vi_window:
                 black, white = vi_window
@@ -239,8 +240,8 @@ class Fuser:
         inputs = *infrared, vi, torch.full((), frame.at_cut, device=self.device) if frame else None
         if vi.is_cuda and vi.device == self.device and fits_graph(spec, self._weight, infrared[0].numel()):
             with suppress(torch.OutOfMemoryError):  # tiles may still fit
-                replay = self._replay or replay_of(model)
-                return replay(partial(run, True), inputs, (style, dtype, vi_window, spec.float16), model, self._frozen)
+                replay, frozen = self._replay or replay_of(model), self._shared or frame is not None
+                return replay(partial(run, True), inputs, (style, dtype, vi_window, spec.float16), model, frozen)
         return run(False, *inputs)
 
     def _precision(self, dtype: torch.dtype) -> AbstractContextManager[object]:

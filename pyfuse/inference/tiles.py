@@ -56,6 +56,9 @@ def run_tiled(call: Call, ir: Tensor, vi: Tensor, spec: ModelSpec, pixels: int, 
     known: dict[nn.Module, Statistics] = {}
     parts: dict[nn.Module, list[Statistics]] = {block: [] for blocks in spec.attention_rounds for block in blocks}
 
+    def sources(read: Region) -> tuple[Tensor, Tensor]:
+        return ir[..., *read].clone(), vi[..., *read].clone()  # tiles overlap, and a model may write over its inputs
+
     def gather(region: Region, last: nn.Module, block: nn.Module, compute: ComputeStatistics) -> Statistics:
         if block in known:
             return known[block]
@@ -67,14 +70,14 @@ def run_tiled(call: Call, ir: Tensor, vi: Tensor, spec: ModelSpec, pixels: int, 
     for blocks in spec.attention_rounds:
         for (read, _), (rows, columns) in zip(tiles, regions, strict=True):
             with suppress(_RoundFinished):
-                call(ir[..., *read], vi[..., *read], partial(gather, (rows, columns), blocks[-1]))
+                call(*sources(read), partial(gather, (rows, columns), blocks[-1]))
         for block in blocks:
             total = _combined(parts[block], areas)
             known[block] = smooth(block, total) if smooth else total
     hook = (lambda block, _: known[block]) if known else None
     fused = vi.new_empty(vi.shape)
     for read, kept in tiles:
-        fused[..., *read][..., *kept] = call(ir[..., *read], vi[..., *read], hook)[..., *kept]
+        fused[..., *read][..., *kept] = call(*sources(read), hook)[..., *kept]
     return fused
 
 

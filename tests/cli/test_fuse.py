@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -48,6 +49,12 @@ def test_help_does_not_import_torch():
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "demo" in result.stdout
     assert imported & {"torch", "numpy", "typer"} == {"typer"}
+
+
+@pytest.mark.skipif(not find_spec("triton"), reason="this build of torch has no triton")
+def test_a_command_that_loaded_triton_ends_silently():
+    command = [sys.executable, "-m", "pyfuse", "--plugin", "triton", "fuse", "--help"]
+    assert subprocess.run(command, capture_output=True, check=True, env=ENVIRONMENT).stderr == b""
 
 
 def test_two_files(run):

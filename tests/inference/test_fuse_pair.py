@@ -266,7 +266,7 @@ def test_features_beside_the_picture_are_left_aside():
     assert_array_equal(fuse(IR, VI, Rule(lambda ir, vi: (BLEND(ir, vi), [ir, vi]))), fuse(IR, VI, BLEND))
 
 
-@pytest.mark.parametrize("style", ["colour", "grey"])
+@pytest.mark.parametrize("style", ["colour", "grey", "thermal"])
 def test_a_model_may_write_over_its_inputs(style):
     in_place = Rule(lambda ir, vi: vi.mul_(0.63).add_(ir.mul_(0.37)))
     ir, vi = np.float32(IR / 255), np.float32(VI / 255)

@@ -65,6 +65,12 @@ def test_tiles_give_the_whole_pictures_result(name, short_of_memory):
     assert max(sizes) < ir.numel()
 
 
+def test_a_model_may_write_over_its_tiles(short_of_memory):
+    model, (ir, vi) = torch.nn.Module(), scene((400, 4))
+    model.forward, model.fusion_spec = lambda ir, vi: ir.mul_(0.5).add_(vi.mul_(0.5)), ModelSpec(halo=2)
+    torch.testing.assert_close(run_model(model, ir, vi), (ir + vi) / 2)
+
+
 @pytest.mark.parametrize("size", [(1, 100_000), (100_000, 2), (997, 1203)])
 def test_tiles_cover_the_picture_once_and_start_on_blocks(size):
     visits = torch.zeros(size)

@@ -150,13 +150,6 @@ def test_a_model_that_cannot_be_traced_says_so():
         export_model(Branches(), "a.pt2")
 
 
-def test_the_command_ends_silently():
-    command = [sys.executable, "-m", "pyfuse", "export", "-m", "max", "-o", "a.pt2"]
-    environment = os.environ | {"PYTHONPATH": str(Path(pyfuse.__file__).parents[1])}
-    result = subprocess.run(command, capture_output=True, text=True, env=environment)
-    assert (result.returncode, result.stderr) == (0, "")
-
-
 def test_a_foreign_program_says_what_it_takes():
     grey = torch.rand(1, 1, 8, 8)
     torch.export.save(torch.export.export(WithFeatures(), (grey, 1 - grey)), "fixed.pt2")
