@@ -1,5 +1,6 @@
 """`pyfuse eval`."""
 
+import math
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -20,8 +21,10 @@ Visible = Annotated[Path | None, typer.Argument(metavar="VI", help="The visible 
 
 def pairs_at(ir: Path, vi: Path | None, split: str | None, flags: PairFlags) -> "Pairing":
     from pyfuse.io import Pair, Pairing, find_pairs
+    from pyfuse.io.read import check_headers
 
     if ir.is_file() and split is None:
+        check_headers(ir, vi, math.inf)  # or a lone picture would be scored against itself
         return Pairing([Pair(ir.stem, ir, vi or ir)], files=[ir, vi or ir])
     return find_pairs(ir, vi, split=split, thermal_alpha=flags.thermal_alpha)
 

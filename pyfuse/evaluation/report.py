@@ -31,7 +31,7 @@ OPENINGS = {
 def tables(comparison: Comparison, *, with_ranks: bool = False) -> dict[str, Table]:
     """The "means", "ranks" and "intervals", with a column for each method. `with_ranks` stands in for bold type."""
     summary, header = comparison.summary, ["", *(method.name for method in comparison.methods)]
-    means, ranks, intervals = [], [], []
+    means, ranks, intervals = (list[list[Any]]() for _ in range(3))
     for column, label in enumerate(map(_label, comparison.metrics)):
         values, places = summary.means[:, column], summary.ranks[:, column]
         largest = np.abs(values[np.isfinite(values)]).max(initial=0) or 1

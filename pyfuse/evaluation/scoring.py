@@ -145,7 +145,7 @@ def _score_pair(
     for method in (method for method in methods if pair not in method.missing):
         try:
             fused, seconds[method.name] = method.picture(pair, sources, options.max_megapixels)
-            scores[method.name] = metrics(sources.ir, sources.vi, fused)
+            scores[method.name] = metrics([sources.ir, sources.vi, fused])
             if show:
                 shown[method.name] = fused
         except InputError as error:
@@ -155,13 +155,13 @@ def _score_pair(
     return _Outcome(problems, scores, seconds, sources.region, sample)
 
 
-def _evaluate(device: torch.device, convention: str, metrics: Sequence[str], *triple: np.ndarray) -> Scores:
+def _evaluate(device: torch.device, convention: str, metrics: Sequence[str], triple: list[np.ndarray]) -> Scores:
     """The CPU stands in for a GPU that is too small, and for other kinds, which may lack float64."""
-    run = partial(evaluate, *triple, convention=convention, metrics=metrics)
+    ir, vi, fused = triple
     if is_cuda(device):
         with suppress(torch.OutOfMemoryError):
-            return run(device=str(device))
-    return run()
+            return evaluate(ir, vi, fused, convention, metrics, device=str(device))
+    return evaluate(ir, vi, fused, convention, metrics)
 
 
 def _method_scores(method: Method, metrics: Sequence[str], outcomes: list[_Outcome]) -> MethodScores:

@@ -70,10 +70,11 @@ def _grey(levels: Tensor, convention: str) -> Tensor:
         grey = luma(levels.float().movedim(1, -1))[:, None]
         whole = grey.detach().round()
     else:
-        grey = levels[:, :1].double() * _MATLAB_GREY[0]
+        grey = levels[:, :1].to(torch.float64, copy=True).mul_(_MATLAB_GREY[0])
         for channel in (1, 2):
             grey.add_(levels[:, channel : channel + 1], alpha=_MATLAB_GREY[channel])
-        whole = (grey.detach() + 0.5).floor_()
+        # Fresh memory costs more than this arithmetic, so uint8 is rounded in place, by the cast below.
+        whole = grey.add_(0.5) if levels.dtype == torch.uint8 else (grey.detach() + 0.5).floor_()
     if levels.dtype == torch.uint8:
         return whole.to(torch.uint8)
     # Colours between the levels keep their fraction, as grey pictures do.

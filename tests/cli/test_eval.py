@@ -221,6 +221,11 @@ def test_files_that_hold_both_pictures_and_single_pairs_are_scored(run):
     assert mse("ir/a.png", "vi/a.png") == mse("bundles/a.png") == mse("bundles") == want
 
 
+def test_a_lone_picture_is_no_pair(run):
+    status, _, (error,) = run("-m", "max", sources=["ir/a.png"])
+    assert status == 1 and "the visible file must follow it" in error
+
+
 def test_no_metric_is_an_error(run):
     assert run("-m", "max", metrics=",") == (1, "", ["error: name at least one method and one metric"])
 

@@ -176,7 +176,7 @@ def _read_yolo(path: Path, classes: ClassList, size: Size, *, scored: bool = Fal
                     raise ValueError("the box must be in fractions of the picture, from 0 to 1")
                 corner = (x - width / 2) * size[0], (y - height / 2) * size[1]
                 extent = width * size[0], height * size[1]
-                boxes.append(Box(_class_name(classes, kind), *corner, *extent, *score))
+                boxes.append(Box(_class_name(classes, kind), *corner, *extent, score=score[0] if scored else 1.0))
     return boxes
 
 
