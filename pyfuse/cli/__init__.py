@@ -42,12 +42,16 @@ def _import_plugins(
         import_code(name)
 
 
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # torch's compiler imports it, and it reports each frozen object as a leak
+        gc.freeze()
+
+
 def main(args: list[str] | None = None) -> None:
     if args is None:  # the process is ours
         # Torch's objects are many and never garbage, yet Python walks them all thrice at the start and again at exit.
         gc.set_threshold(*gc.get_threshold()[:2], 100)
-        # Triton, which torch's compiler imports, would report each frozen object of its own as a leak.
-        atexit.register(lambda: "triton" in sys.modules or gc.freeze())
+        atexit.register(_skip_last_collection)
     # A bad file gets one line from us; the decoders' own remarks on it would add more.
     warnings.filterwarnings("ignore", module=r"PIL\.")
     for decoder in ("tifffile", "imagecodecs"):

@@ -107,7 +107,8 @@ class Fuser:
         if isinstance(device, str):  # a caller's module without weights may still keep tensors on the CPU
             device = _CPU if device == "auto" and isinstance(model, nn.Module) else choose_device(device)
         shared = isinstance(model, str) and model in SHIPPED and weights is None
-        self.model, self._spec, self._weight = _load_shared(model, device) if shared else _load(model, weights, device)
+        loaded = _load_shared(str(model), device) if shared else _load(model, weights, device)
+        self.model, self._spec, self._weight = loaded
         self.device = device if self._weight is None else self._weight.device
         self.options, self._shared = options or FuseOptions(), shared
         self._history = History(self.options) if temporal else None

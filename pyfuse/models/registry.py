@@ -226,7 +226,9 @@ def _find(source: PathLike) -> tuple[Factory, dict[str, Any], tuple[Header, dict
         raise InputError(f"neither a checkpoint file, file.py:Class, an export nor one of {', '.join(list_models())}")
     header, tensors = checkpoint.read_checkpoint(path)
     if header.get("architecture") not in list(ARCHITECTURES):
-        raise InputError(f"holds {_described(header)}, whose code pyfuse does not have", remedy=NAME_THE_NETWORK)
+        register = "import the code that registers it, as {plugin} does on the command line, or "
+        remedy = (register if header.get("architecture") else "") + NAME_THE_NETWORK
+        raise InputError(f"holds {_described(header)}, whose code pyfuse does not have", remedy=remedy)
     return ARCHITECTURES[header["architecture"]], header["options"], (header, tensors)
 
 

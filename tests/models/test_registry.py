@@ -162,8 +162,9 @@ def test_a_registered_function_is_listed_built_and_named_in_checkpoints(capsys):
         main(["models"])
     assert capsys.readouterr().out.splitlines()[-1].split() == ["tiny", "no", "stored", "weights", "One", "layer"]
     del ARCHITECTURES["tiny"]
-    with pytest.raises(InputError, match="architecture 'tiny', whose code pyfuse does not have"):
+    with pytest.raises(InputError, match="architecture 'tiny', whose code pyfuse does not have") as error:
         load_model("m.safetensors")
+    assert "--plugin" in error.value.note.with_flags()
 
 
 @pytest.mark.parametrize("name", ["bcmfifuse", "bcmfifuse-lite", "mean", "mine"])
