@@ -13,6 +13,7 @@ from pyfuse.metrics.reading import Image, name_of, read_image
 from pyfuse.ops.checks import as_batch
 
 _MATLAB_GREY = (0.298936021293775, 0.587043074451121, 0.114020904255103)
+_BAND_PIXELS = 2**15
 
 
 def stack_levels(pictures: Sequence[Image], roles: Sequence[str], convention: str) -> Tensor:
@@ -66,15 +67,17 @@ def _to_levels(batch: Tensor, role: str, convention: str, as_loss: bool) -> Tens
 def _grey(levels: Tensor, convention: str) -> Tensor:
     if levels.shape[1] == 1 or convention == "vifb":
         return levels
+    rows = 1 + _BAND_PIXELS // levels[:, 0, 0].numel()
+    if levels.is_cpu and levels.dtype == torch.uint8 and levels.shape[2] > rows:  # so that the floats stay in cache
+        return torch.cat([_grey(band, convention) for band in levels.split(rows, 2)], 2)
     if convention == "cddfuse":
         grey = luma(levels.float().movedim(1, -1))[:, None]
         whole = grey.detach().round()
     else:
-        grey = levels[:, :1].to(torch.float64, copy=True).mul_(_MATLAB_GREY[0])
+        grey = levels[:, :1].double() * _MATLAB_GREY[0]
         for channel in (1, 2):
             grey.add_(levels[:, channel : channel + 1], alpha=_MATLAB_GREY[channel])
-        # Fresh memory costs more than this arithmetic, so uint8 is rounded in place, by the cast below.
-        whole = grey.add_(0.5) if levels.dtype == torch.uint8 else (grey.detach() + 0.5).floor_()
+        whole = (grey.detach() + 0.5).floor_()
     if levels.dtype == torch.uint8:
         return whole.to(torch.uint8)
     # Colours between the levels keep their fraction, as grey pictures do.

@@ -179,7 +179,7 @@ def test_a_full_frame_agrees_with_numpy(data, target):
 
 
 def test_colour_follows_each_conventions_rule():
-    ir, vi, fused = np.random.default_rng(0).integers(0, 256, (3, 50, 60, 3), np.uint8)
+    ir, vi, fused = np.random.default_rng(0).integers(0, 256, (3, 50, 700, 3), np.uint8)  # two bands of rows
     ir = ir[..., 0]
     rules = {
         "matlab": lambda x: np.floor(x @ [0.298936021293775, 0.587043074451121, 0.114020904255103] + 0.5),
