@@ -67,7 +67,7 @@ def _training_step(done: Done) -> None:
 def _eval_pair(done: Done) -> None:
     """The default model's picture of one pair, and all its metrics."""
 
-    def track(pairs: list[Pair]) -> Iterator[Pair]:
+    def track(pairs: list[Pair], description: str) -> Iterator[Pair]:
         for pair in pairs:
             yield pair
             done()
