@@ -44,7 +44,7 @@ every_loss = cases(lambda name, op: isinstance(op, PlaneLoss))
 
 @every_case
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.thinned(one_in=3)
+@pytest.mark.thinned(one_in=4)
 def test_values_and_gradients_match_the_reference(target, case, shape):
     if is_interpreted() and case.op.uses_tensor_cores:
         shape = (shape[0], shape[1], min(shape[2], 35), min(shape[3], 19))  # which is two tiles each way
@@ -82,7 +82,7 @@ LAYOUTS = {
 @every_case
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 @pytest.mark.parametrize("channels", [5, 16])
-@pytest.mark.thinned(one_in=4)
+@pytest.mark.thinned(one_in=5)
 def test_any_strides_work(target, case, layout, channels):
     inputs = case.inputs((2, channels, 7, 19), target)
     strided = [layout(x.detach()).requires_grad_(x.requires_grad) for x in inputs]

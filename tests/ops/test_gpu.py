@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.utils.checkpoint
 
-from benchmarks.instructions.cards import CARDS
+from benchmarks.instructions.cards import CARDS, H100
 from pyfuse import losses, use_backend
 from pyfuse.errors import BackendError
 from pyfuse.models import BCMFIFuse, TwoBranchGenerator
@@ -66,7 +66,7 @@ def test_true_float32(gpu, name):
     ],
     ids=str,
 )
-@pytest.mark.thinned(one_in=3)
+@pytest.mark.thinned(one_in=4)
 def test_reduced_precision(gpu, name, number_format, shape):
     dtype, tolerance = FORMATS[number_format]
     with tf32(number_format == "tf32"):
@@ -80,7 +80,7 @@ def test_tf32_follows_torchs_setting(gpu):
         assert 1e-5 < (block(x) - exact).abs().max() < 1e-2
 
 
-@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("card", [name for name, card in CARDS.items() if card.shared_bytes < H100.shared_bytes])
 @pytest.mark.parametrize("name", ["conv3x3", "hpdcb", "merge"])
 @pytest.mark.parametrize(("channels", "dtype", "tolerance"), [(32, torch.float32, 3e-5), (16, *FORMATS["float16"])])
 def test_emulated_cards_with_less_shared_memory(card, name, channels, dtype, tolerance):

@@ -135,7 +135,7 @@ def test_the_stream_is_torchs_current_one(monkeypatch, fall_back):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     # What these import, each child would import again.
-    for module in ("PIL.Image", "safetensors.torch", "torch.fx.experimental._config"):
+    for module in ("pyfuse.io", "safetensors.torch", "torch.fx.experimental._config"):
         import_module(module)
     torch.func.grad(torch.sin)(torch.zeros(()))
     with forward_ad.dual_level():

@@ -4,8 +4,10 @@ Targets come in families: the instruction sets, the interpreter's two cards, and
 test's other parameters runs on one member of each family, in turn. A real GPU runs all of its cases.
 
 The interpreter is slow, so `@pytest.mark.thinned(one_in=N)` gives it only every Nth combination, starting at a
-different one for each op. With `one_processor=True`, the CPU and the interpreter take turns too. The pretend GPU runs
-the interpreter's kernels again, to try the tests' handling of a device, so it takes a share of every test.
+different one for each op. N should share no factor with the number of values of the parameter that varies fastest, or
+each op meets the same value every time. With `one_processor=True`, the CPU and the interpreter take turns too. The
+pretend GPU runs the interpreter's kernels again, to try the tests' handling of a device, so it takes a share of every
+test.
 """
 
 from collections import defaultdict
