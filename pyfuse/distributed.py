@@ -25,6 +25,7 @@ class Cluster:
     rank must call them in the same order. In the first three, a `PyfuseError` or `OSError` on one rank is raised on
     all, so that none is left waiting.
 
+    >>> from pyfuse.distributed import Cluster
     >>> Cluster(rank=1, size=3).share("abcdef")
     ['b', 'e']
     """
@@ -36,6 +37,7 @@ class Cluster:
     def from_environment(cls) -> Self:
         """The place that `RANK` and `WORLD_SIZE` give this process, for jobs that need no process group.
 
+        >>> from pyfuse.distributed import Cluster
         >>> Cluster.from_environment()
         Cluster(rank=0, size=1)
         """
@@ -50,6 +52,7 @@ class Cluster:
     def leads(self) -> bool:
         """Whether this is rank 0, which alone prints and writes the job's common files.
 
+        >>> from pyfuse.distributed import Cluster
         >>> Cluster(rank=1, size=2).leads
         False
         """
@@ -58,6 +61,7 @@ class Cluster:
     def share[T](self, items: Sequence[T]) -> list[T]:
         """Every `size`-th item, so that large and small files spread evenly. All ranks must pass the same order.
 
+        >>> from pyfuse.distributed import Cluster
         >>> Cluster(rank=0, size=2).share(range(5))
         [0, 2, 4]
         """
@@ -66,6 +70,7 @@ class Cluster:
     def gather[T](self, work: Callable[[], T]) -> list[T]:
         """Runs `work` on every rank, and gives each all the results, in rank order. They must be picklable.
 
+        >>> from pyfuse.distributed import Cluster
         >>> Cluster().gather(lambda: "done")
         ['done']
         """
@@ -88,6 +93,7 @@ class Cluster:
     def from_leader[T](self, work: Callable[[], T]) -> T:
         """Runs `work` on rank 0 alone, and gives every rank its result.
 
+        >>> from pyfuse.distributed import Cluster
         >>> Cluster().from_leader(lambda: 6 * 7)
         42
         """
@@ -96,6 +102,7 @@ class Cluster:
     def on_every_rank[T](self, work: Callable[[], T]) -> T:
         """Runs `work` on every rank. Each keeps its own result, and only errors are shared.
 
+        >>> from pyfuse.distributed import Cluster
         >>> Cluster().on_every_rank(lambda: 6 * 7)
         42
         """
@@ -107,6 +114,7 @@ class Cluster:
         """The mean of every rank's `values`, which it may overwrite.
 
         >>> import torch
+        >>> from pyfuse.distributed import Cluster
         >>> Cluster().mean(torch.ones(2))
         tensor([1., 1.])
         """
@@ -121,6 +129,7 @@ class Cluster:
         """The module under DDP, with gradients that repeat bit for bit. In a job of one it is the module itself.
 
         >>> import torch
+        >>> from pyfuse.distributed import Cluster
         >>> Cluster().replicate(torch.nn.ReLU())
         ReLU()
         """
@@ -148,6 +157,7 @@ class Cluster:
 
         It needs no process group, and does nothing unless torchrun started this process.
 
+        >>> from pyfuse.distributed import Cluster
         >>> Cluster(rank=0, size=2).wait_before_exit() is None
         True
         """
@@ -167,6 +177,7 @@ def join_cluster(device: "torch.device | str" = "cpu") -> Iterator[Cluster]:
 
     `device` chooses the backend of a new group. The CPU's, gloo, serves any job that shares only Python objects.
 
+    >>> from pyfuse.distributed import join_cluster
     >>> with join_cluster() as cluster:
     ...     cluster.size
     1

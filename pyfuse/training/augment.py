@@ -89,18 +89,14 @@ AUGMENTATIONS: dict[str, Callable[[Batch, Random], Batch]] = {
 
 def augmented(batch: Batch, chances: dict[str, float], random: Random) -> Batch:
     """Applies each augmentation, in the order of `AUGMENTATIONS`, to each pair with its chance."""
+    images = [list(maps) for maps in batch]  # a GPU would wait for a list of indices into a tensor
     for name, change in AUGMENTATIONS.items():
         if name in chances and (chosen := np.flatnonzero(random.random(len(batch.ir)) < chances[name]).tolist()):
-            # Stacked, since a GPU would wait for a list of indices, and in deterministic mode sort it too.
-            before = Batch(*(torch.stack([maps[index] for index in chosen]) for maps in batch))
-            parts = zip(batch, before, change(before, random), strict=True)
-            batch = Batch(*(_replaced(maps, chosen, new.expand_as(old)) for maps, old, new in parts))
-    return batch
-
-
-def _replaced(images: Tensor, indices: list[int], replacements: Tensor) -> Tensor:
-    by_index = dict(zip(indices, replacements, strict=True))
-    return torch.stack([by_index.get(index, image) for index, image in enumerate(images)])
+            before = Batch(*(torch.stack([maps[index] for index in chosen]) for maps in images))
+            for maps, old, new in zip(images, before, change(before, random), strict=True):
+                for index, image in zip(chosen, new.expand_as(old), strict=True):
+                    maps[index] = image
+    return Batch(*map(torch.stack, images))
 
 
 def _uniform(images: Tensor, random: Random, low: float, high: float, side: int = 1) -> Tensor:

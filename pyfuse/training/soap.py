@@ -99,7 +99,7 @@ def _take_grads(parameters: list[Tensor], state: State, group: State) -> Tensor:
     grads = torch.cat([(torch.zeros_like(x) if x.grad is None else x.grad).flatten() for x in parameters])
     grads = grads.view(len(parameters), *parameters[0].shape[:1] or (1,), -1)
     for side, rows in zip(_SIDES, (grads, grads.mT), strict=True):
-        if rows.shape[1] <= group["max_precondition_side"]:
+        if 1 < rows.shape[1] <= group["max_precondition_side"]:
             _average(state, f"{side}/covariance", rows @ rows.mT, group["betas"][1])
     return grads
 
@@ -125,8 +125,8 @@ def _move(parameters: list[Tensor], grads: Tensor, state: State, group: State) -
     mean = _rotated(_average(state, "mean", grads, group["betas"][0]), bases)
     square = _average(state, "square", _rotated(grads, bases).square(), group["betas"][1])
     # The squares lag behind a new basis, so no direction may move by more than the rate.
-    direction = mean / torch.maximum(square.sqrt() + group["eps"], mean.abs())
-    moves = _rotated(direction, [basis if basis is None else basis.mT for basis in bases]) * -group["lr"]
+    direction = mean / torch.maximum(square.sqrt().add_(group["eps"]), mean.abs())
+    moves = _rotated(direction, [basis if basis is None else basis.mT for basis in bases]).mul_(-group["lr"])
     moving = [(x, move) for x, move in zip(parameters, moves.unbind(), strict=True) if x.grad is not None]
     add_each_([x for x, _ in moving], [move.view(x.shape) for x, move in moving])
 

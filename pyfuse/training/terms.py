@@ -61,8 +61,8 @@ def tone_loss(fused: Tensor, ir: Tensor, vi: Tensor) -> Tensor:
     outshine the infrared it is held back, which leaves room for a warm body in glare.
     """
     ir_mean, vi_mean = _mean(ir), _mean(vi)
-    lowest, highest = torch.stack([ir - ir_mean, vi - vi_mean]).aminmax(dim=0)
-    widest = (ir_mean + vi_mean) / 2 + highest.clamp(min=0) + lowest.clamp(max=0)
+    departures = ir - ir_mean, vi - vi_mean
+    widest = (ir_mean + vi_mean) / 2 + torch.maximum(*departures).clamp(min=0) + torch.minimum(*departures).clamp(max=0)
     tone = (widest.lerp((ir + vi) / 2, _MEAN_SHARE) + _BRIGHTER_SHARE * (ir_mean - vi_mean).abs()).clamp(0, 1)
     tone = tone - _HEADROOM * (tone - ir).relu().square() / (1.01 - ir)
     return ((fused - tone).square() * (0.06 / (_mean((ir - vi).square()) + 0.01)) ** 0.7).mean()

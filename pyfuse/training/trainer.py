@@ -24,7 +24,8 @@ from pyfuse.distributed import Cluster, join_cluster
 from pyfuse.errors import InputError
 from pyfuse.models import ModelSource, build_model, load_weights, spec_of
 from pyfuse.models.checkpoint import origin_of, read_weights
-from pyfuse.models.registry import SHIPPED, check_forward, shipped_path
+from pyfuse.models.registry import SHIPPED, shipped_path
+from pyfuse.models.spec import check_forward
 from pyfuse.training.config import SETTINGS, Config, load_config
 from pyfuse.training.data import Split, split_data
 from pyfuse.training.learner import Learner, set_training
@@ -143,8 +144,8 @@ def train(
     ...         return torch.lerp(vi, ir, self.share)
     >>> def loss(fused, ir, vi):
     ...     return {"heat": 3 * (fused - ir).square().mean(), "light": (fused - vi).square().mean()}
-    >>> pairs, net = [(torch.rand(8, 8), torch.rand(8, 8)) for _ in range(4)], Mix()
-    >>> settings = {"crop": 0, "steps": 100, "learning_rate": 0.1, "tensorboard": False, "report": None}
+    >>> pairs, net = [(torch.ones(8, 8), torch.zeros(8, 8))], Mix()
+    >>> settings = {"crop": 0, "steps": 200, "learning_rate": 0.1, "tensorboard": False, "report": None}
     >>> run = pyfuse.train(pairs, output="run", model=net, loss=loss, **settings)
     >>> round(net.share.item(), 2), run.last.name
     (0.75, 'last.safetensors')
