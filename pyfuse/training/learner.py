@@ -179,7 +179,8 @@ def _unpacked(packed: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
 
 def _from_flat_vector(updater: Updater, stored: dict[str, Tensor]) -> dict[str, Any]:
     """The state of release 0.1.0, whose optimisers saw all the parameters as one vector."""
-    parameters, state = updater.parameters, {}
+    parameters: list[Any] = updater.parameters
+    state: dict[int, dict[str, Any]] = {}
     if "exp_avg" in stored:
         sizes = [x.numel() for x in parameters]
         moments = {name: stored[name].split(sizes) for name in ("exp_avg", "exp_avg_sq")}
@@ -190,7 +191,7 @@ def _from_flat_vector(updater: Updater, stored: dict[str, Tensor]) -> dict[str, 
         indices = {x: index for index, x in enumerate(parameters)}
         for number, stack in enumerate(by_matrix_shape(parameters)):
             own = {name: x.clone() for name, x in _under(f"{number}/", stored).items()}
-            state[indices[stack[0]]] = own | {"step": int(stored["step"])}  # type: ignore[dict-item]
+            state[indices[stack[0]]] = own | {"step": int(stored["step"])}
     return {"optimiser": updater.optimiser.state_dict() | {"state": state}}
 
 

@@ -18,7 +18,7 @@ from pyfuse.training.soap import Soap
 OptimiserSource = Optimizer | Callable[..., Optimizer]
 SchedulerSource = LRScheduler | Callable[[Optimizer], LRScheduler]
 
-_OPTIMISERS = {"adam": partial(torch.optim.Adam, fused=True), "soap": Soap}
+_OPTIMISERS: dict[str, Any] = {"adam": partial(torch.optim.Adam, fused=True), "soap": Soap}
 _RISING_SHARE, _START, _END = 0.3, 1 / 25, 1 / 25 / 1e4  # as in torch's OneCycleLR
 
 

@@ -15,7 +15,7 @@ TINY = {"preset": "plain", "steps": 4, "crop": 16, "options": {"width": 4, "dept
 OWN = {"model": f"{own_code.__file__}:Net", "loss": f"{own_code.__file__}:loss", "steps": 4, "crop": 16}
 RECIPES = {
     "plain": TINY | {"accumulate": 2},
-    "default": {"steps": 4, "options": TINY["options"]},
+    "default": {"steps": 3, "crop": 42, "options": TINY["options"]},
     "bcmfifuse": TINY | {"weights": {"triplet": 1, "reconstruction": 5}},
     "gan": {"steps": 2, "preset": "gan-luma", "options": {"width": 2}},
     "own": OWN,

@@ -25,7 +25,7 @@ def test_every_preset_runs_a_step(preset, tmp_path, large_pairs, train_briefly, 
 
 
 def test_the_default_recipe_keeps_warm_targets_bright(tmp_path, large_pairs, scene):
-    run = pyfuse.train(large_pairs, output=tmp_path, steps=100, crop=48, batch=4, tensorboard=False)
+    run = pyfuse.train(large_pairs, output=tmp_path, steps=60, crop=48, batch=4, validation_pairs=0, tensorboard=False)
     for seed in range(100, 104):
         ir, vi, target = scene(seed)
         fused = pyfuse.fuse(ir, vi, model=run.best).mean(2)
