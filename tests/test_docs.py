@@ -38,6 +38,7 @@ def scene():
 def names(scene, tmp_path, monkeypatch, unregister):
     """Makes the files, and gives the variables that the examples leave to the reader."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
     brief = partial(briefly, pyfuse.train)
     for module in (pyfuse, pyfuse.training):
         monkeypatch.setattr(module, "train", brief)
@@ -51,7 +52,17 @@ def names(scene, tmp_path, monkeypatch, unregister):
             Path(folder).mkdir(parents=True, exist_ok=True)
             shutil.copy(f"{side}.png", f"{folder}/1.png")
     flir_jpeg(Path("FLIR0001.jpg"))
-    return {"pyfuse": pyfuse, "torch": torch, "thermal_camera": [ir], "visible_camera": [vi], "show": np.shape}
+    cameras = {"thermal_camera": [ir], "visible_camera": [vi], "show": np.shape}
+    datasets = dict.fromkeys(("dataset", "other_dataset"), ((ir[:48, :64], vi[:48, :64]),))
+    return {"pyfuse": pyfuse, "torch": torch, **cameras, **datasets}
+
+
+def save_if_named(example):
+    """An example that starts with a comment such as `# my_net.py` is that file."""
+    if file := re.match(r"# (\w+\.py)\n", example):
+        Path(file[1]).write_text(example)
+        importlib.invalidate_caches()
+    return bool(file)
 
 
 def briefly(train, *args, **settings):
@@ -61,17 +72,17 @@ def briefly(train, *args, **settings):
 @pytest.mark.parametrize("page", [page for page in EXAMPLES if page not in ("api.md", "export.md", "extending.md")])
 def test_the_examples_run(page, names):
     for example in EXAMPLES[page]:
+        save_if_named(example)
         exec(example, names)
 
 
-def test_the_page_on_extending_works_from_top_to_bottom(names, tmp_path, monkeypatch, unregister):
+def test_the_page_on_extending_works_from_top_to_bottom(names, tmp_path, unregister):
     def forget_the_user_s_code():
         unregister()
         for name, module in list(sys.modules.items()):
             if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
                 del sys.modules[name]
 
-    monkeypatch.syspath_prepend(tmp_path)
     for language, example in re.findall(r"```(\w+)\n(.*?)```", PAGES["extending.md"].read_text(), re.S):
         if language == "sh":
             for line in example.splitlines():
@@ -80,10 +91,7 @@ def test_the_page_on_extending_works_from_top_to_bottom(names, tmp_path, monkeyp
                     main(shlex.split(line)[1:])
                 assert stop.value.code == 0, line
             forget_the_user_s_code()
-        elif file := re.match(r"# (\w+\.py)\n", example):
-            Path(file[1]).write_text(example)
-            importlib.invalidate_caches()
-        else:
+        elif not save_if_named(example):
             exec(example, names)
     assert names["fused"].shape == (480, 640, 3)
 
