@@ -8,12 +8,10 @@ from torch import Tensor, nn
 
 from pyfuse.errors import InputError
 from pyfuse.losses.similarity import DataclassModule
+from pyfuse.ops import loss_terms as ops
 from pyfuse.ops.checks import check_alike, check_map
 from pyfuse.ops.filters import widened
-from pyfuse.ops.plane_loss import CONTENT, DETAIL, RECONSTRUCTION, SIGNED_DETAIL, ContentIn, DetailIn, ReconstructionIn
-from pyfuse.ops.saliency import EVEN_WEIGHT_FLOOR, INTENSITY, SALIENCY, IntensityIn, SaliencyIn
 from pyfuse.ops.ssim import SELECTED_SSIM, VARIANCE_TIE, SelectedSsimIn
-from pyfuse.ops.triplet import TRIPLET, TripletIn
 
 type Stages = Sequence[tuple[Tensor, Tensor, Tensor]]
 type Label = Tensor | float
@@ -34,7 +32,7 @@ def saliency(image: Tensor) -> Tensor:
     tensor([[[[0., 0., 0., 1.]]]])
     """
     check_map("image", image)
-    return SALIENCY(SaliencyIn(image.detach()))[0]
+    return ops.SALIENCY(ops.SaliencyIn(image.detach()))[0]
 
 
 def intensity_loss(fused: Tensor, ir: Tensor, vi: Tensor, saliencies: tuple[Tensor, Tensor] | None = None) -> Tensor:
@@ -55,7 +53,7 @@ def intensity_loss(fused: Tensor, ir: Tensor, vi: Tensor, saliencies: tuple[Tens
     0.25
     """
     ir_saliency, vi_saliency = (None, None) if saliencies is None else saliencies
-    return INTENSITY(IntensityIn(fused, ir, vi, ir_saliency, vi_saliency, EVEN_WEIGHT_FLOOR))[0].mean()
+    return ops.INTENSITY(ops.IntensityIn(fused, ir, vi, ir_saliency, vi_saliency, ops.EVEN_WEIGHT_FLOOR))[0].mean()
 
 
 def detail_loss(fused: Tensor, ir: Tensor, vi: Tensor, signed: bool = False) -> Tensor:
@@ -77,7 +75,7 @@ def detail_loss(fused: Tensor, ir: Tensor, vi: Tensor, signed: bool = False) -> 
     >>> detail_loss(1 - ir, ir, vi).item(), detail_loss(1 - ir, ir, vi, signed=True).item()  # it is reversed
     (0.0, 1.0)
     """
-    return (SIGNED_DETAIL if signed else DETAIL)(DetailIn(fused, ir, vi))[0].mean()
+    return (ops.SIGNED_DETAIL if signed else ops.DETAIL)(ops.DetailIn(fused, ir, vi))[0].mean()
 
 
 def ssim_loss(fused: Tensor, ir: Tensor, vi: Tensor) -> Tensor:
@@ -118,7 +116,7 @@ def triplet_loss(stages: Stages, margin: float = 1.0) -> Tensor:
     """
     if not stages:
         raise InputError("the triplet loss needs at least one stage")
-    return (torch.stack([TRIPLET(TripletIn(*stage))[0] for stage in stages]) + margin).relu().mean()
+    return (torch.stack([ops.TRIPLET(ops.TripletIn(*stage))[0] for stage in stages]) + margin).relu().mean()
 
 
 def reconstruction_loss(rebuilt_ir: Tensor, rebuilt_vi: Tensor, ir: Tensor, vi: Tensor) -> Tensor:
@@ -136,7 +134,8 @@ def reconstruction_loss(rebuilt_ir: Tensor, rebuilt_vi: Tensor, ir: Tensor, vi: 
     >>> reconstruction_loss(black + 0.5, black + 1, black, black).item()  # 0.5^2 + 1^2
     1.25
     """
-    (of_ir,), (of_vi,) = (RECONSTRUCTION(ReconstructionIn(*pair)) for pair in ((rebuilt_ir, ir), (rebuilt_vi, vi)))
+    (of_ir,) = ops.RECONSTRUCTION(ops.ReconstructionIn(rebuilt_ir, ir))
+    (of_vi,) = ops.RECONSTRUCTION(ops.ReconstructionIn(rebuilt_vi, vi))
     return of_ir.mean() + of_vi.mean()
 
 
@@ -175,7 +174,7 @@ def content_loss(fused: Tensor, ir: Tensor, vi: Tensor, xi: float = 5.0) -> Tens
     >>> content_loss(black, black + 0.5, vi).item()  # 0.5^2 + 5 * 1^2
     5.25
     """
-    return CONTENT(ContentIn(fused, _per_channel(ir, fused), vi, float(xi)))[0].mean()
+    return ops.CONTENT(ops.ContentIn(fused, _per_channel(ir, fused), vi, float(xi)))[0].mean()
 
 
 def adversarial_loss(fused_scores: Tensor, d1: Label, d2: Label) -> Tensor:

@@ -9,7 +9,7 @@ from torch import nn
 from pyfuse.errors import BackendError
 
 # Importing a module registers its ops. These import all the others.
-from pyfuse.ops import attention, batch_norm, blocks, fmi, gradient_sums, luma, saliency, shrink, ssim, triplet  # noqa: F401
+from pyfuse.ops import attention, batch_norm, blocks, fmi, gradient_sums, luma, shrink, ssim  # noqa: F401
 from pyfuse.ops.backend import current_backend, extension, instruction_set, use_backend
 from pyfuse.ops.cuda import fits_hpdcb
 from pyfuse.ops.dispatch import OPS, cuda_failure

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pyfuse.ops.checks import check_option, check_positive
+from pyfuse.ops.loss_terms import PlaneLoss
 from pyfuse.ops.op import Draw
-from pyfuse.ops.plane_loss import PlaneLoss
 
 WINDOW = 11
 # Below this, float32 rounding alone would choose between two flat windows. One grey level squared is 1.5e-5.

@@ -13,8 +13,8 @@ from pyfuse.errors import BackendError
 from pyfuse.ops import cuda
 from pyfuse.ops.dispatch import OPS
 from pyfuse.ops.first_use import upstream
+from pyfuse.ops.loss_terms import PlaneLoss
 from pyfuse.ops.op import FLOAT_DTYPES
-from pyfuse.ops.plane_loss import PlaneLoss
 from tests.ops.comparing import assert_near, backward_arguments, expected, in_float64, values_and_gradients
 from tests.ops.examples import EXAMPLES, cases, every_case, every_op
 from tests.ops.targets import is_interpreted
