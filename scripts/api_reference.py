@@ -33,6 +33,7 @@ INTRODUCTION = """# API reference
 Every public name, as `help()` shows it. The tests run each example in an empty folder.
 `python -m scripts.api_reference` writes this page from the docstrings, so make changes there."""
 WIDTH = 120
+NAMES = r"[a-z_]+(?:(?:, | or )\w+)*"
 
 
 @cache
@@ -98,12 +99,16 @@ def prose(item: griffe.Object) -> str:
     """The docstring as Markdown, in which examples are fenced and sections such as "Args:" are lists."""
     text = item.docstring.value if item.docstring else ""
     text = re.sub(r"^(Args|Attributes|Returns|Yields|Raises):((?:\n    .+)+)", section, text, flags=re.M)
+    text = re.sub(rf"(?<=\n\n){NAMES}: .+(?:\n.+)*", lambda arguments: bullets(arguments[0]), text)  # without "Args:"
     return re.sub(r"^>>> .*(?:\n.+)*", lambda example: f"```pycon\n{example[0]}\n```", text, flags=re.M)
 
 
 def section(found: re.Match[str]) -> str:
-    items = re.sub(r"^(\w+(?:, \w+)*): ", r"- `\1`: ", dedent(found[2]), flags=re.M)
-    return f"**{found[1]}**\n{items}"
+    return f"**{found[1]}**\n{bullets(dedent(found[2]))}"
+
+
+def bullets(lines: str) -> str:
+    return re.sub(rf"^({NAMES}): ", r"- `\1`: ", lines, flags=re.M)
 
 
 def entry(name: str, item: griffe.Object) -> Iterator[str]:
