@@ -21,7 +21,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "thinned(one_in=1, one_processor=False): see tests/ops/thinning.py")
+    config.addinivalue_line("markers", "thinned(one_in=1): see tests/ops/thinning.py")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pyfuse.devices import is_cuda
@@ -34,8 +35,9 @@ def forward(model: nn.Module, spec: ModelSpec, ir: Tensor, vi: Tensor, smooth: S
     The batch is split and its pictures tiled as memory needs, unless it must run `whole`, as in a CUDA graph.
     """
     hook = (lambda block, compute: smooth(block, compute(None))) if smooth and spec.attention_rounds else None
+    call = partial(_call, model, 1 if spec.attention_rounds else spec.stride)  # attention would count the padding
     if whole:
-        return _call(model, ir, vi, hook)
+        return call(ir, vi, hook)
     weight, pixels, min_pixels = first_weight(model), ir.numel(), ir[0].numel()
     device = (ir if weight is None else weight).device
     if spec.halo is not None:
@@ -44,11 +46,11 @@ def forward(model: nn.Module, spec: ModelSpec, ir: Tensor, vi: Tensor, smooth: S
 
     def run(ir: Tensor, vi: Tensor) -> Tensor:
         if ir.numel() <= pixels:
-            return _call(model, ir, vi, hook)
+            return call(ir, vi, hook)
         if len(ir) > 1:
             count = max(pixels // ir[0].numel(), 1)
             return torch.cat([*map(run, ir.split(count), vi.split(count))])
-        return run_tiled(partial(_call, model), ir, vi, spec, max(pixels // _TILES_IN_BUDGET, min_pixels), smooth)
+        return run_tiled(call, ir, vi, spec, max(pixels // _TILES_IN_BUDGET, min_pixels), smooth)
 
     while True:
         try:
@@ -63,18 +65,23 @@ def forward(model: nn.Module, spec: ModelSpec, ir: Tensor, vi: Tensor, smooth: S
                 raise InputError(cause, remedy="" if device.type == "cpu" else "try {device:'cpu'}") from error
 
 
-def _call(model: nn.Module, ir: Tensor, vi: Tensor, hook: StatisticsHook | None) -> Tensor:
+def _call(model: nn.Module, multiple: int, ir: Tensor, vi: Tensor, hook: StatisticsHook | None) -> Tensor:
+    """The model's picture, from sources whose sides are padded to a `multiple`."""
     weight = first_weight(model)  # a caller's module stays on its device, in its precision
     sources = [(x if weight is None else x.to(weight)).contiguous() for x in (ir, vi)]
+    height, width = vi.shape[2:]
+    if height % multiple or width % multiple:
+        sources = [F.pad(x, (0, -width % multiple, 0, -height % multiple), "replicate") for x in sources]
     fused, _ = split_output(model(*sources, statistics_hook=hook) if hook else model(*sources))
-    if fused.shape != vi.shape:
-        raise InputError(f"the model returned a shape of {tuple(fused.shape)}, not {tuple(vi.shape)}")
-    return fused.to(vi)
+    if fused.shape != sources[1].shape:
+        raise InputError(f"the model returned a shape of {tuple(fused.shape)}, not {tuple(sources[1].shape)}")
+    return (fused if fused.shape == vi.shape else fused[..., :height, :width]).to(vi)
 
 
 def first_weight(model: nn.Module) -> Tensor | None:
-    """A tensor with the model's device and precision, if it has any."""
-    return next((x for x in chain(model.parameters(), model.buffers()) if x.is_floating_point()), None)
+    """A tensor with the model's device and precision, if it has any. A buffer never lowers the precision."""
+    buffers = (x.new_empty(0, dtype=torch.promote_types(x.dtype, torch.float32)) for x in model.buffers())
+    return next((x for x in chain(model.parameters(), buffers) if x.is_floating_point()), None)
 
 
 @contextmanager

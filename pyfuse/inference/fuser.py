@@ -36,8 +36,7 @@ Frame = FrameStatistics | None
 
 _DEPTHS = {8: torch.uint8, 16: torch.uint16}
 _MAX_GPU_PIXELS = MAX_PINNED_BYTES // 4  # a larger pair stays on the host, which leaves the card to the model
-# Pixels of a GPU's infrared that come to the host. A thermal camera's whole frame gives the window that its array does.
-_PIXELS_TO_FIND_WINDOW, _PIXELS_TO_CHECK_WINDOW = 2**19, 2**12
+_PIXELS_TO_CHECK_WINDOW = 2**12  # finding a window takes them all, or a small hot target would be missed
 _CPU = torch.device("cpu")
 
 
@@ -150,6 +149,8 @@ class Fuser:
         """
         if ir.shape != vi.shape[:2] or (coverage is not None and coverage.shape != ir.shape):
             raise InputError(f"a registered pair has one size, but ir is {ir.shape} and vi is {vi.shape}")
+        if ir.dtype.kind != "f":
+            raise InputError(f"registered infrared is floats in 0-1, not {ir.dtype}")
         warp = None if coverage is None else lambda ir, _: (ir, upload(as_tensor(coverage), ir.device))
         sources = as_tensor(ir).clone(), self._visible(Picture(vi))  # a model may write over its input
         return self._fuse_from_host(None, Registration(slice(None), (0, 1), False, warp), *sources, None, None)
@@ -171,7 +172,7 @@ class Fuser:
             raise InputError(f"ir is {tuple(ir.shape)} but vi is {tuple(vi.shape)}; the batches must agree")
         if ir.device != vi.device:
             raise InputError(f"ir is on {ir.device} but vi is on {vi.device}")
-        if vi.dtype != torch.uint16 and not _is_finished(visible):
+        if vi.dtype != torch.uint16 and not _is_displayable(visible):
             for batch in visible.split(1):
                 load_visible(_on_host(batch))  # which says what is wrong with it
         with about("ir and vi"):
@@ -274,35 +275,39 @@ def _register(plan: Registration, raw: Tensor, vi_shape: tuple[int, ...]) -> Inf
 
 def _register_batch(ir: Tensor, vi: Tensor, options: PairOptions) -> Infrared:
     """Each infrared picture by the rules for arrays, on its device. At most their statistics need the host."""
-    finished = ir.shape[1] == 1 and _is_finished(ir)
+    displayable = ir.shape[1] == 1 and _is_displayable(ir)
     changed = options.window or options.black_hot or options.align or options.alignment is not None
-    if finished and not changed and ir.shape[2:] == vi.shape[2:]:
+    if displayable and not changed and ir.shape[2:] == vi.shape[2:]:
         return ir.float().clamp(0, 1) if ir.is_floating_point() else ir, None
     grey = ir if ir.shape[1] == 1 else luma(ir.movedim(1, -1).float()).unsqueeze(1)
-    plans = (_plan(*pair, finished, options) for pair in zip(ir.split(1), vi.split(1), strict=True))
+    plans = (_plan(*pair, displayable, options) for pair in zip(ir.split(1), vi.split(1), strict=True))
     registered = [plan.apply(raw, vi.shape[2:]) for plan, raw in zip(plans, grey.split(1), strict=True)]
-    coverages = [coverage for _, coverage in registered if coverage is not None]  # the options warp all or none
-    return torch.cat([plane for plane, _ in registered]), torch.cat(coverages) if coverages else None
+    planes = torch.cat([plane for plane, _ in registered])
+    if all(coverage is None for _, coverage in registered):
+        return planes, None
+    return planes, torch.cat(
+        [torch.ones_like(plane) if coverage is None else coverage for plane, coverage in registered]
+    )
 
 
-def _plan(ir: Tensor, vi: Tensor, finished: bool, options: PairOptions) -> Registration:
+def _plan(ir: Tensor, vi: Tensor, displayable: bool, options: PairOptions) -> Registration:
     """`plan_registration` for one pair of tensors. It copies them whole only to compare them, or to find telemetry."""
     ir_size, vi_size = size_of(ir.shape[2:]), size_of(vi.shape[2:])
     resized = ir_size != vi_size and options.alignment is None
-    if options.align or (resized and not (options.stretch and finished)):
+    if options.align or (resized and not (options.stretch and displayable)):
         visible = np.broadcast_to(np.uint8(0), vi.shape[2:]) if options.stretch else _on_host(vi)
         return plan_registration(options.load(_on_host(ir), visible), options)
     window: Window = (0, 1 if ir.is_floating_point() else 255)
-    if options.window or not finished:
-        pixels = _PIXELS_TO_CHECK_WINDOW if options.window else _PIXELS_TO_FIND_WINDOW
-        step = 1 if ir.is_cpu else math.ceil(math.sqrt(math.prod(ir_size) / pixels))
+    if options.window or not displayable:
+        sampled = options.window and not ir.is_cpu
+        step = math.ceil(math.sqrt(math.prod(ir_size) / _PIXELS_TO_CHECK_WINDOW)) if sampled else 1
         sample = load_infrared(_on_host(ir[..., ::step, ::step]), false_colour=options.false_colour)
         window = sample.choose_window(options.window)
     warp = Alignment(resizing(ir_size, vi_size), ir_size, vi_size) if resized else options.alignment
     return Registration(slice(None), window, options.black_hot, warp if callable(warp) else None)
 
 
-def _is_finished(batch: Tensor) -> bool:
+def _is_displayable(batch: Tensor) -> bool:
     """Whether these are uint8 or 0-1 pictures, and not raw data. For floats, this waits for a GPU."""
     if batch.is_floating_point():
         return is_unit_range(*torch.stack(batch.aminmax()).tolist())

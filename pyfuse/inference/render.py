@@ -75,7 +75,7 @@ def _styled(ir: Tensor, vi: Tensor, fused: Tensor, coverage: Tensor | None, styl
         change = shown.sub_(_luma(visible))  # Cb and Cr are differences from luma, so one change for all keeps them
         return visible.add_(change if coverage is None else change.mul_(coverage))
     if style == "thermal":  # hue tells the temperature, and brightness carries the detail of both sources
-        index = (ir * (_PALETTE_SIZE - 1)).add_(0.5).int().flatten()
+        index = (ir * (_PALETTE_SIZE - 1)).add_(0.5).int().clamp_(0, _PALETTE_SIZE - 1).flatten()
         colours = torch.cat([row.index_select(0, index).view_as(ir) for row in _palette(ir.device)], 1)
         shown = colours.add_(_luma(shown), alpha=_DETAIL_SHARE).clamp_(0, 1)
     elif style == "grey" or vi.shape[1] == 1:

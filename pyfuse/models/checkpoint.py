@@ -2,6 +2,7 @@
 
 import json
 import os
+import textwrap
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -113,7 +114,9 @@ def read_checkpoint(path: PathLike) -> tuple[Header, dict[str, Tensor]]:
 def read_weights(path: PathLike) -> tuple[Header, dict[str, Tensor]]:
     """The same for safetensors or a state dict from `torch.save`, whatever its suffix. The header may be empty."""
     if not Path(path).is_file():
-        raise InputError("no such file of weights", subject=path)
+        raise InputError(
+            "is a folder; name a file in it" if Path(path).is_dir() else "no such file of weights", subject=path
+        )
     with Path(path).open("rb") as file:
         opening = file.read(4)
     if opening == _ZIP:
@@ -201,4 +204,6 @@ def quoting_errors(cause: str, subject: PathLike | None = None) -> Iterator[None
     except PyfuseError:
         raise
     except Exception as error:
-        raise InputError(f"{cause} ({' '.join(str(error).split())[:300]})", subject=subject) from error
+        raise InputError(
+            f"{cause} ({textwrap.shorten(str(error), 300, placeholder=' ...')})", subject=subject
+        ) from error

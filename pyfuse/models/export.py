@@ -5,7 +5,7 @@ import io
 import os
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -19,7 +19,7 @@ from pyfuse.errors import InputError, PyfuseError, needs_extra
 from pyfuse.io import OutputGuard, atomic_path
 from pyfuse.models.checkpoint import PathLike, quoting_errors
 from pyfuse.models.registry import EXPORT_LOADERS, ModelSource, model_files, resolve_model
-from pyfuse.models.spec import ModelSpec, spec_of, split_output
+from pyfuse.models.spec import ModelSpec, is_visible_first, spec_of, split_output
 from pyfuse.ops import use_backend
 from pyfuse.torch_private import size_oblivious_tracing, unwrap
 
@@ -78,13 +78,17 @@ class ExportedModel(nn.Module):
     program: Any = None
     """That of a `.pt2` file, which can be converted to ONNX."""
 
-    def __init__(self, name: Path, run: Callable[[Tensor, Tensor], Any], shapes: Sequence[Sequence[Any]]) -> None:
+    def __init__(self, name: Path, run: Callable[..., Any], inputs: Mapping[str, Sequence[Any]]) -> None:
+        """`inputs` gives the shape of each of `run`'s arguments, by name."""
         super().__init__()
+        order = -1 if is_visible_first(inputs) else 1
+        shapes = list(inputs.values())[::order]
         # A dimension that the export leaves open is a name or a symbol.
         channels = [shape[1] if isinstance(shape[1], int) else 1 for shape in shapes if len(shape) == 4]
         if len(shapes) != 2 or channels not in ([1, 1], [1, 3]):
             raise InputError(f"must take ir (N, 1, H, W) and vi (N, 1 or 3, H, W), not {shapes}", subject=name)
-        self.name, self.fusion_spec, self.run, self._shape = name, ModelSpec(channels[1]), run, shapes[1]
+        self.name, self.fusion_spec, self._shape = name, ModelSpec(channels[1]), shapes[1]
+        self.run = lambda *sources: run(*sources[::order])
 
     def forward(self, ir: Tensor, vi: Tensor) -> Tensor:
         with quoting_errors(f"takes {self._shape}, and fails on {tuple(vi.shape)}", self.name):
@@ -122,14 +126,17 @@ def _load_program(path: Path, content: bytes | None = None) -> ExportedModel:
         raise InputError("not a torch.export program", subject=path)
     with _quietly(), quoting_errors("not a program that this torch can read", path):
         program = torch.export.load(io.BytesIO(content or path.read_bytes()))
-    inputs = [node.meta.get("val") for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
-    shapes = [tuple(getattr(example, "shape", ())) for example in inputs]
+    names = program.graph_signature.user_inputs
+    inputs = {node.name: node.meta.get("val") for node in program.graph.nodes if node.name in names}
 
     @cache
     def on(device: torch.device) -> nn.Module:  # a program names its device in its operators, which `to` would miss
         return move_to_device_pass(copy.deepcopy(program) if device.type != "cpu" else program, device).module()
 
-    model = ExportedModel(path, lambda ir, vi: on(vi.device)(ir.to(inputs[0].dtype), vi.to(inputs[1].dtype)), shapes)
+    def run(*sources: Tensor) -> Any:
+        return on(sources[0].device)(*(x.to(given.dtype) for given, x in zip(inputs.values(), sources, strict=True)))
+
+    model = ExportedModel(path, run, {name: tuple(getattr(given, "shape", ())) for name, given in inputs.items()})
     model.program = program
     return model
 
@@ -173,7 +180,7 @@ def _load_onnx(path: Path, content: bytes | None = None) -> ExportedModel:
     options.log_severity_level = 4  # its errors are raised, and need not be printed as well
     with quoting_errors("ONNX Runtime cannot open it", path):  # by path, since weights may lie in a file beside it
         session = runtime.InferenceSession(content or str(path), options, providers=["CPUExecutionProvider"])
-    inputs = sorted(session.get_inputs(), key=lambda x: x.name != "ir")
+    inputs = session.get_inputs()
 
     def run(*sources: Tensor) -> Tensor:
         feed = {
@@ -182,7 +189,7 @@ def _load_onnx(path: Path, content: bytes | None = None) -> ExportedModel:
         }
         return torch.from_numpy(session.run(None, feed)[0]).to(sources[1])
 
-    return ExportedModel(path, run, [tuple(given.shape) for given in inputs])
+    return ExportedModel(path, run, {given.name: tuple(given.shape) for given in inputs})
 
 
 _FORMATS = {".onnx": (_as_onnx, _load_onnx), ".pt2": (_as_program, _load_program)}

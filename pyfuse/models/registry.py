@@ -150,6 +150,10 @@ def load_model(source: PathLike = "bcmfifuse", weights: PathLike | None = None) 
     >>> round(model(grey, grey).mean().item(), 1)
     0.5
     """
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(
+            f"a model is loaded by name or path, not from {source!r}", remedy="call load_weights on a module"
+        )
     with torch.random.fork_rng(devices=[]), about(source):  # loading must not move the caller's random sequence
         if loader := _export_loader(source):
             if weights is not None:

@@ -6,6 +6,7 @@ It returns the picture, shaped like `vi`, or a tuple or list `(picture, *feature
 
 import inspect
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ from pyfuse.ops.checks import check_map, check_shape
 from pyfuse.torch_private import unwrap
 
 MAX_WIDTH = 512
-_VISIBLE_FIRST = re.compile(r"(\w+_)?(vi|vis|visible|rgb)(_\w+)? (\w+_)?(ir|inf|infrared|thermal)(_\w+)?", re.I)
+_INFRARED_WORDS, _VISIBLE_WORDS = {"ir", "inf", "infrared", "thermal"}, {"vi", "vis", "visible", "rgb"}
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,8 @@ class ModelSpec:
     - `halo` is how many pixels away a source pixel can change an output pixel, so 1 for each 3x3 layer. With a halo, a
       picture too large for memory runs on overlapping tiles. Leave it None if the model pools, normalises or attends
       over the whole picture. It is rounded up to a multiple of `stride`.
-    - `stride` is the model's total downsampling. Tiles start at multiples of it.
+    - `stride` is the model's total downsampling. Tiles start at multiples of it, and a model without
+      `attention_rounds` gets its sources padded to one.
     - `values_per_pixel` is the most numbers alive at once in a forward pass, for each pixel. It decides when to tile.
     - `attention_rounds` are the model's `CMFC` and `FFB` blocks in running order, grouped so that a round's inputs
       depend on the statistics of earlier rounds only. `forward` must then pass a keyword `statistics_hook` to each.
@@ -71,11 +73,17 @@ def spec_of(model: nn.Module) -> ModelSpec:
     (3, None)
     """
     inner = unwrap(model)
-    spec = getattr(inner, "fusion_spec", None) or ModelSpec()
+    declared = getattr(type(inner), "fusion_spec", None)  # `getattr` would hide an AttributeError within a property
+    spec = declared.__get__(inner) if isinstance(declared, property) else getattr(inner, "fusion_spec", None)
+    spec = spec or ModelSpec()
     if not isinstance(spec, ModelSpec):
         raise InputError(f"fusion_spec must be a pyfuse.models.ModelSpec, not a {type(spec).__name__}")
-    # A compiled or distributed pass cannot be stopped at an attention block, as tiles and video need.
-    return ModelSpec(spec.channels) if inner is not model and spec.attention_rounds else spec
+    # Tiles and video need the attention blocks' hook, which a wrapper or a subclass's own `forward` may not pass on.
+    if spec.attention_rounds and (
+        inner is not model or "statistics_hook" not in inspect.signature(inner.forward).parameters
+    ):
+        return ModelSpec(spec.channels)
+    return spec
 
 
 def split_output(output: object) -> tuple[Tensor, tuple[Any, ...]]:
@@ -101,13 +109,20 @@ def check_sources(ir: Tensor, vi: Tensor, channels: int) -> None:
     check_shape("vi", vi, (batch, channels, height, width))
 
 
+def is_visible_first(names: Iterable[str]) -> bool:
+    """Whether the names of a model's two inputs show that it wants the visible picture before the infrared."""
+    words = [set(re.findall("[a-z]+", name.lower())) for name in names]
+    visibility = [bool(own & _VISIBLE_WORDS) - bool(own & _INFRARED_WORDS) for own in words]
+    return len(words) == 2 and visibility[0] > visibility[1]
+
+
 def check_forward(model: nn.Module) -> None:
     """Refuses a `forward` that cannot take `(ir, vi)`, or whose names show that it wants them the other way round."""
     if not inspect.ismethod(forward := unwrap(model).forward):  # a builtin, or TorchScript's, has no signature
         return
     signature = inspect.signature(forward)
     try:
-        fits = not _VISIBLE_FIRST.fullmatch(" ".join(signature.bind("ir", "vi").arguments))
+        fits = not is_visible_first(signature.bind("ir", "vi").arguments)
     except TypeError:
         fits = False
     if not fits:

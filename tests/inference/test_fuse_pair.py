@@ -4,6 +4,7 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 from torch import nn
@@ -15,7 +16,8 @@ from pyfuse.demo import night_scene
 from pyfuse.errors import InputError
 from pyfuse.inference import FuseOptions, Fuser, fuse_file, fuse_folder, fuse_stream, fuse_video
 from pyfuse.io import load_pair, luma
-from pyfuse.models import ModelSpec
+from pyfuse.models import BCMFIFuse, ModelSpec, load_weights
+from pyfuse.models.registry import shipped_path
 
 RNG = np.random.default_rng(0)
 IR = RNG.integers(256, size=(12, 17), dtype=np.uint8)
@@ -313,3 +315,44 @@ def test_unusual_sample_types(dtype):
     vi = VI / 255 if np.dtype(dtype).kind == "f" else VI * np.uint16(257)
     vi = vi.astype(dtype) if dtype not in ("i2", "u8") else vi
     assert_allclose(fuse(IR.astype(dtype), vi, BLEND, window=(0, 255)), fuse(IR, VI, BLEND), atol=1)
+
+
+def test_a_subclass_without_the_statistics_hook_fuses_a_stream():
+    class Plain(BCMFIFuse):
+        def forward(self, ir, vi):
+            return super().forward(ir, vi)
+
+    model = Plain()
+    load_weights(model, shipped_path("bcmfifuse"))
+    (frame,) = fuse_stream([(IR, VI)], model)
+    assert_array_equal(frame, fuse(IR, VI, model))
+
+
+def test_a_model_with_a_stride_takes_any_size():
+    def halved_and_back(ir, vi):
+        return F.interpolate(F.max_pool2d(ir, 2), scale_factor=2) + 0 * vi
+
+    model = Rule(halved_and_back)
+    model.fusion_spec = ModelSpec(stride=2)
+    ir = np.array([[1, 2, 3], [4, 5, 6], [7, 8, 9]], np.uint8)
+    assert fuse(ir, ir, model).tolist() == [[5, 5, 6], [5, 5, 6], [8, 8, 9]]
+
+
+def test_a_half_precision_buffer_does_not_round_the_sources():
+    model = Rule(lambda ir, vi: vi)
+    model.register_buffer("gain", torch.ones((), dtype=torch.bfloat16))
+    ramp = np.arange(2**16, dtype=np.uint16).reshape(256, 256)
+    assert_array_equal(fuse(ramp, ramp, model, depth=16), ramp)
+
+
+def test_a_batch_in_which_one_frame_has_telemetry():
+    frames = RNG.integers(8000, 8100, (2, 1, 514, 640)).astype(np.int32)
+    frames[1, :, -2:] = 0
+    ir, vi = torch.from_numpy(frames), torch.zeros(2, 1, 512, 640)
+    alone = [fuse(a, b, "max", stretch=True) for a, b in zip(ir, vi, strict=True)]
+    assert_close(fuse(ir, vi, "max", stretch=True), torch.stack(alone))
+
+
+def test_registered_infrared_must_be_floats():
+    with pytest.raises(InputError, match="not uint8"):
+        Fuser("mean").fuse_registered(IR, VI)

@@ -372,3 +372,11 @@ def test_a_video_is_fused_as_on_the_cpu_with_one_wait_a_frame(pretend, tmp_path,
     assert max(map(gap, written[:8], written[8:])) <= 1
     assert (counts["blocking uploads"], counts["graph replays"]) == (0, 5)
     assert counts["host waits"] == 8 + 1  # the capture waits too
+
+
+def test_a_small_hot_target_in_a_large_raw_tensor_widens_the_window(cuda_device):
+    raw = torch.randint(8000, 8100, (768, 1024), dtype=torch.int32)
+    raw[101:104, 101:104] = 9000
+    dark = torch.zeros(raw.shape, dtype=torch.uint8)
+    fused = fuse(raw.to(cuda_device), dark.to(cuda_device), "max")
+    assert gap(fused.cpu().numpy(), fuse(raw, dark, "max").numpy()) <= 1

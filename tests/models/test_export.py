@@ -11,6 +11,7 @@ import pyfuse
 from pyfuse.cli import main
 from pyfuse.errors import InputError, PyfuseError
 from pyfuse.models import BCMFIFuse, TwoBranchGenerator, build_model, export_model, load_model, save_model, spec_of
+from pyfuse.models.export import _onnxruntime
 
 MODELS = {
     "lite": lambda: BCMFIFuse(2, 1, shrink=4),
@@ -195,3 +196,22 @@ def test_the_command(args, status, message, capsys, monkeypatch):
     (line,) = "".join(capsys.readouterr()).splitlines()
     assert stop.value.code == status
     assert message in line
+
+
+class VisibleFirst(nn.Module):
+    def forward(self, image_vis, image_ir):
+        return 0.75 * image_vis + 0.25 * image_ir
+
+
+@pytest.mark.parametrize("file", ["theirs.pt2", "theirs.onnx"])
+def test_an_export_that_takes_the_visible_picture_first_is_given_it_first(file):
+    ir, vi = torch.rand(1, 1, 8, 8), torch.rand(1, 3, 8, 8)
+    program = torch.export.export(VisibleFirst(), (vi, ir))
+    if file.endswith(".pt2"):
+        torch.export.save(program, file)
+    else:
+        _onnxruntime()
+        torch.onnx.export(program, f=file, verbose=False)
+    model = load_model(file)
+    assert spec_of(model).channels == 3
+    torch.testing.assert_close(model(ir, vi), 0.75 * vi + 0.25 * ir)

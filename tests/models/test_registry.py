@@ -280,3 +280,18 @@ def test_a_bad_source_names_the_cause(source, message):
     Path("broken.py").write_text("\n1 / 0")
     with pytest.raises(InputError, match=message):
         Fuser(source, device="cpu")
+
+
+def test_a_mistake_inside_a_spec_property_is_not_hidden():
+    class Mistyped(nn.Module):
+        fusion_spec = property(lambda self: ModelSpec(self.chanels))
+
+    with pytest.raises(AttributeError, match="chanels"):
+        spec_of(Mistyped())
+
+
+def test_a_class_or_a_folder_in_place_of_a_file_is_named():
+    with pytest.raises(InputError, match="by name or path"):
+        load_model(nn.Identity)
+    with pytest.raises(InputError, match="is a folder"):
+        load_model("bcmfifuse", ".")

@@ -172,7 +172,7 @@ def test_the_reference_passes_gradcheck(case):
 
 
 @with_gradients
-@pytest.mark.thinned(one_processor=True)
+@pytest.mark.thinned(one_in=3)
 def test_second_derivatives_are_right(processor, case):
     def curvature(inputs):
         wanted = [x for x in inputs if x.requires_grad]
@@ -196,7 +196,7 @@ def test_a_compiled_second_derivative_raises(case):
 
 
 @every_op
-@pytest.mark.thinned(one_processor=True)
+@pytest.mark.thinned(one_in=3)
 def test_opcheck(processor, case):
     op, kernels, inputs = case.op, case.op.kernels, case.inputs(SMALL, processor)
     args, plain = case.arguments(inputs), case.arguments([x.detach() for x in inputs])
@@ -260,7 +260,7 @@ def test_results_may_go_unused(processor, case):
 
 
 @every_op
-@pytest.mark.thinned(one_processor=True)
+@pytest.mark.thinned(one_in=3)
 def test_compiles_as_one_graph(processor, case):
     torch.compiler.reset()
     inputs = case.inputs(SMALL, processor)
@@ -305,7 +305,7 @@ def test_losses_accumulate_in_float32(processor, case, backend):
 
 
 @with_gradients
-@pytest.mark.thinned(one_processor=True)
+@pytest.mark.thinned(one_in=3)
 def test_saved_tensors_may_come_back_in_another_layout(processor, case):
     inputs = case.inputs(SMALL, processor)
     with torch.autograd.graph.saved_tensors_hooks(LAYOUTS["reversed"], lambda x: x):

@@ -99,7 +99,7 @@ def test_a_tensor_on_another_device_is_refused(processor, case):
 
 
 @every_case
-@pytest.mark.thinned(one_processor=True)
+@pytest.mark.thinned(one_in=3)
 def test_a_tensor_of_another_size_is_refused_or_gives_the_right_results(processor, case):
     args = plain_arguments(case, processor)
     for op, values in calls(case, args):

@@ -5,9 +5,8 @@ test's other parameters runs on one member of each family, in turn. A real GPU r
 
 The interpreter is slow, so `@pytest.mark.thinned(one_in=N)` gives it only every Nth combination, starting at a
 different one for each op. N should share no factor with the number of values of the parameter that varies fastest, or
-each op meets the same value every time. With `one_processor=True`, the CPU and the interpreter take turns too. The
-pretend GPU runs the interpreter's kernels again, to try the tests' handling of a device, so it takes a share of every
-test.
+each op meets the same value every time. The pretend GPU runs the interpreter's kernels again, to try the tests'
+handling of a device, so it takes a share of every test.
 """
 
 from collections import defaultdict
@@ -28,7 +27,7 @@ def thinned(items, real_gpu):
         options = marker.kwargs if marker else {}
         if target.startswith("cuda") or "kernels_device" in getattr(item, "fixturenames", ()):
             family, one_in = "cuda", PRETEND_ONE_IN * options.get("one_in", 1)
-        elif target.startswith("emulated") and not options.get("one_processor"):
+        elif target.startswith("emulated"):
             family, one_in = "emulated", options.get("one_in", 1)
         else:
             family, one_in = "cpu", 1
