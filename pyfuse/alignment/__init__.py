@@ -1,7 +1,8 @@
-"""Every way to lay an infrared picture over a visible one, behind one `Warp`."""
+"""Every way to register an infrared picture to a visible one, behind one `Warp`."""
 
 from pyfuse.alignment.estimate import estimate_alignment
 from pyfuse.alignment.fitting import alignment_from_points
+from pyfuse.alignment.overlap import Overlap, Region, read_overlap
 from pyfuse.alignment.registration import (
     PairOptions,
     RegisteredPair,
@@ -14,12 +15,15 @@ from pyfuse.alignment.transform import Alignment
 
 __all__ = [
     "Alignment",
+    "Overlap",
     "PairOptions",
+    "Region",
     "RegisteredPair",
     "Registration",
     "Warp",
     "alignment_from_points",
     "estimate_alignment",
     "plan_registration",
+    "read_overlap",
     "read_registered",
 ]

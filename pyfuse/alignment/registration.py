@@ -27,7 +27,8 @@ class Warp(Protocol):
 
     It is called as `warp(ir, vi_shape)`, with a float32 (1, 1, h, w) tensor in 0-1 and the visible (H, W). It returns
     the warped infrared and its coverage: two (1, 1, H, W) tensors on the device of `ir`. Coverage is 1 where there is
-    infrared and 0 where the visible picture is to show alone.
+    infrared and 0 where the visible picture is to show alone. Both are clamped to 0-1, and a pixel where either is
+    NaN counts as not covered.
 
     >>> import numpy as np, torch
     >>> from pyfuse.alignment import PairOptions, read_registered
@@ -119,16 +120,16 @@ class Registration(NamedTuple):
     warp: Warp | None
 
     def apply(self, raw: Tensor, vi_shape: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
-        """Crops, windows and warps (1, 1, h, w) samples of any type, on their device. The result is that of `lay`.
+        """Crops, windows and warps (1, 1, h, w) samples of any type, on their device. See `apply_warp` for the result.
 
         >>> import torch
         >>> from pyfuse.alignment import Registration
         >>> Registration(slice(None), (0, 100), True, None).apply(torch.tensor([[[[25]]]]), (1, 1))[0].item()
         0.75
         """
-        return self.lay(apply_window(raw[:, :, self.rows], self.window, black_hot=self.black_hot), vi_shape)
+        return self.apply_warp(apply_window(raw[:, :, self.rows], self.window, black_hot=self.black_hot), vi_shape)
 
-    def lay(self, ir: Tensor, vi_shape: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
+    def apply_warp(self, ir: Tensor, vi_shape: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
         """Only warps (1, 1, h, w) infrared that is already cropped and in 0-1.
 
         Gives float32 (1, 1, H, W) infrared for a visible shape of (H, W, ...), and its coverage if it was warped.
@@ -136,17 +137,22 @@ class Registration(NamedTuple):
         >>> import numpy as np, torch
         >>> from pyfuse.alignment import Alignment, Registration
         >>> twice = Alignment([[2, 0, 0.5], [0, 2, 0.5], [0, 0, 1]], (1, 1), (2, 2))
-        >>> Registration(slice(None), (0, 1), False, twice).lay(torch.ones(1, 1, 1, 1), (2, 2))[0].tolist()
+        >>> Registration(slice(None), (0, 1), False, twice).apply_warp(torch.ones(1, 1, 1, 1), (2, 2))[0].tolist()
         [[[[1.0, 1.0], [1.0, 1.0]]]]
         """
         if self.warp is None:
             return ir, None
+        if type(self.warp) is Alignment:  # which needs no checks, and stays within its input's range
+            return self.warp(ir, vi_shape)
         maps, wanted = self.warp(ir, vi_shape[:2]), (1, 1, *vi_shape[:2])
         parts = maps if isinstance(maps, tuple | list) else [maps]
         found = [tuple(part.shape) if isinstance(part, Tensor) else type(part).__name__ for part in parts]
         if found != [wanted, wanted]:
             raise InputError(f"a warp must return the infrared and its coverage as tensors of {wanted}, not {found}")
-        return maps[0].detach().to(ir), maps[1].detach().to(ir)
+        warped, coverage = (part.detach().to(ir) for part in maps)
+        return warped.clamp(0, 1).nan_to_num_(), coverage.clamp(0, 1).nan_to_num_().masked_fill_(warped.isnan(), 0)
+
+    lay = apply_warp
 
 
 class RegisteredPair(NamedTuple):
@@ -176,7 +182,7 @@ def read_registered(
 ) -> RegisteredPair:
     """Reads any pair that `pyfuse.fuse` takes, and gives the infrared as a model would see it.
 
-    The sources are those of `pyfuse.io.load_pair`, and `plan_registration` decides how they are laid together.
+    The sources are those of `pyfuse.io.load_pair`, and `plan_registration` decides how they are registered.
 
     >>> import numpy as np
     >>> from pyfuse.alignment import PairOptions, read_registered
@@ -187,10 +193,13 @@ def read_registered(
     """
     options = options or PairOptions()
     pair = options.load(ir, vi)
-    steps = plan_registration(pair, options)
+    return register_pair(pair, plan_registration(pair, options))
+
+
+def register_pair(pair: LoadedPair, steps: Registration) -> RegisteredPair:
     scaled = as_tensor(apply_window(pair.ir.pixels[steps.rows], steps.window, black_hot=steps.black_hot))
     with about(pair.name):
-        infrared, coverage = steps.lay(scaled, pair.vi.pixels.shape)
+        infrared, coverage = steps.apply_warp(scaled, pair.vi.pixels.shape)
     covered = None if coverage is None else coverage[0, 0].numpy()
     return RegisteredPair(pair.name, infrared[0, 0].numpy(), pair.vi.pixels, covered)
 

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from pyfuse.errors import Note
-from pyfuse.evaluation.documents import pair_count, pairs_note
+from pyfuse.evaluation.documents import crop_notes, pair_count
 from pyfuse.evaluation.figures import Sample
-from pyfuse.evaluation.methods import CROPPED
 from pyfuse.evaluation.statistics import Summary
 from pyfuse.io import Pair
 from pyfuse.metrics import Region
@@ -41,7 +40,8 @@ class Comparison:
     `pairs` are those compared, of `pairs_found`, and `problems` has a line for each file that could not be used.
     Each of `methods` has a `name`, and `values` of shape (pairs, metrics). `summary` has the ranks and bootstrap
     intervals, as arrays over methods and metrics. `regions` gives, by name, the part that was scored of each pair
-    whose infrared does not cover the whole visible picture. `samples` are the pictures for the report.
+    whose infrared does not cover the whole visible picture, and `masked` names those where that is because its
+    border is marked as missing. `samples` are the pictures for the report.
 
     >>> from PIL import Image
     >>> from pyfuse.evaluation import compare
@@ -62,6 +62,7 @@ class Comparison:
     summary: Summary
     problems: list[Note]
     regions: dict[str, Region]
+    masked: list[str]
     samples: list[Sample]
 
     @property
@@ -89,7 +90,7 @@ class Comparison:
     @property
     def notes(self) -> list[str]:
         """What a reader must know before quoting the means, as sentences."""
-        lines = pairs_note(CROPPED, list(self.regions))
+        lines = crop_notes(self.regions, self.masked)
         if dropped := self.pairs_found - len(self.pairs):
             lines.append(f"Left out for every method, for want of a usable picture: {dropped} of the pairs.")
         if not self.same_pairs:

@@ -64,6 +64,15 @@ def pair_count(scored: int, found: int) -> str:
     return f"{scored}{'' if scored == found else f' of {found}'} pair{'s' * (found != 1)}"
 
 
+def crop_notes(cropped: Iterable[str], masked: Sequence[str]) -> list[str]:
+    """A sentence for each cause for which pairs were scored in part. The `masked` pairs are among the `cropped`."""
+    uncovered = [name for name in cropped if name not in masked]
+    return [
+        *pairs_note("Scored only where the infrared covers the visible picture", uncovered),
+        *pairs_note("Scored only inside a border that the infrared marks as missing", masked),
+    ]
+
+
 def pairs_note(what: str, names: Sequence[str]) -> list[str]:
     """A sentence that counts these pairs and names the first few, if there are any."""
     listed = ", ".join(names[:_NAMED_PAIRS]) + ", ..." * (len(names) > _NAMED_PAIRS)

@@ -21,7 +21,6 @@ from pyfuse.models.registry import model_files
 type Specs = Iterable[str | os.PathLike[str]] | Mapping[str, ModelSource]
 type Weights = Specs | str | os.PathLike[str]
 type Track = Callable[[Sequence[Pair], str], Iterable[Pair]]
-CROPPED = "Scored only where the infrared covers the visible picture"
 _BASELINES = ("mean", "max")
 
 
@@ -44,10 +43,11 @@ class Method:
         if not self.fuser:
             path = self.pictures[pair]
             return to_uint8(sources.crop(read_image(path, "fused", max_megapixels), path)), np.nan
+        whole = sources.overlap.pair
         for _ in range(1 if self.warm else 2):  # a first run also loads kernels and allocates workspace
             start = time.perf_counter()
             with about(pair.ir):
-                fused = self.fuser.fuse_registered(sources.whole.ir, sources.whole.vi, sources.whole.coverage)
+                fused = self.fuser.fuse_registered(whole.ir, whole.vi, whole.coverage)
         self.warm = True
         return sources.crop(fused, self.name), time.perf_counter() - start
 

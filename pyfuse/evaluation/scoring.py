@@ -113,7 +113,8 @@ def compare(
     scores = [_method_scores(method, names, list(kept.values())) for method in parsed]
     summary = summarise(np.stack([x.values for x in scores]), np.isin(names, list(LOWER_IS_BETTER)), seed)
     regions = {pair.name: outcome.region for pair, outcome in kept.items() if outcome.region}
-    result = Comparison(convention, names, list(kept), len(pairing.pairs), scores, summary, problems, regions, samples)
+    masked, found = [pair.name for pair, outcome in kept.items() if outcome.masked], len(pairing.pairs)
+    result = Comparison(convention, names, list(kept), found, scores, summary, problems, regions, masked, samples)
     if output is not None:
         cluster.from_leader(lambda: write_report(result, Path(output), inputs, overwrite))
     return result
@@ -131,6 +132,7 @@ class _Outcome(NamedTuple):
     scores: dict[str, Scores]  # by method, as are the seconds
     seconds: dict[str, float]
     region: Region | None = None
+    masked: bool = False
     sample: Sample | None = None
 
 
@@ -152,7 +154,7 @@ def _score_pair(
             failed[error.note].append(method.name)  # methods that fail alike share a line
     problems = [prefixed(", ".join(names), note) for note, names in failed.items()]
     sample = Sample(pair.name, to_uint8(sources.ir), to_uint8(sources.vi), shown) if shown else None
-    return _Outcome(problems, scores, seconds, sources.region, sample)
+    return _Outcome(problems, scores, seconds, sources.overlap.region, sources.overlap.masked, sample)
 
 
 def _evaluate(device: torch.device, convention: str, metrics: Sequence[str], triple: list[np.ndarray]) -> Scores:

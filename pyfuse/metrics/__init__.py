@@ -1,9 +1,9 @@
 """The field's fusion metrics, correct by default and as published tool boxes compute them on request."""
 
+from pyfuse.alignment import Region
 from pyfuse.metrics.features import fmi_dct, fmi_pixel, fmi_wavelet
 from pyfuse.metrics.gradients import ag, ei, nabf, qabf, sf
 from pyfuse.metrics.perceptual import ms_ssim, qcb, qcv, ssim, vif
-from pyfuse.metrics.reading import Region
 from pyfuse.metrics.scoring import CONVENTIONS, LOWER_IS_BETTER, Scores, evaluate, select
 from pyfuse.metrics.statistics import cc, ce, en, mi, mse, psnr, rmse, scd, sd
 

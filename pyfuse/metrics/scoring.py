@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyfuse.alignment import PairOptions
+from pyfuse.alignment import PairOptions, Region
 from pyfuse.devices import choose_device, upload
 from pyfuse.errors import InputError
 from pyfuse.metrics.levels import stack_levels
-from pyfuse.metrics.reading import Image, Region, register
+from pyfuse.metrics.reading import Image, register
 from pyfuse.ops.gradient_sums import NABF, PLAIN, QABF, Gradients, gradient_sums
 from pyfuse.ops.window_sums import mef_ssim, ssim_means
 

@@ -41,6 +41,21 @@ def test_a_warp_that_breaks_the_protocol_is_named(warp):
         read_registered(IR, VI, PairOptions(alignment=warp))
 
 
+@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
+@pytest.mark.parametrize("style", ["colour", "thermal"])
+def test_a_warp_that_overshoots_is_clamped_and_its_nan_is_not_covered(convert, style):
+    def fused(*maps):
+        given = torch.tensor(maps).view(2, 1, 1, 1, 6)
+        before = given.clone()
+        pair = convert(IR[:1, :6]), convert(VI[:1, :6])
+        result = pyfuse.fuse(*pair, ShowInfrared(), style=style, alignment=lambda *_: tuple(given))
+        assert_array_equal(given, before)
+        return result
+
+    wild = fused([1.2, -0.2, 0.5, 0.5, np.nan, 0.5], [1, 1, 1.3, -0.3, 1, np.nan])
+    assert_array_equal(wild, fused([1, 0, 0.5, 0.5, 0, 0.5], [1.0, 1, 1, 0, 0, 0]))
+
+
 def test_a_registered_pair_is_only_scaled():
     pair = read_registered(IR, VI)
     assert_array_equal(pair.ir, IR / np.float32(255))

@@ -210,6 +210,17 @@ def test_pairs_are_read_as_for_fusing_and_scored_where_the_infrared_is(run):
         assert "only where the infrared covers the visible picture: 3 of the pairs" in text
 
 
+def test_a_missing_border_is_named_as_the_cause_of_a_crop(run):
+    for name, place in (("a", np.s_[:, :4]), ("b", np.s_[-1, -1])):
+        degrees = np.array(Image.open(f"ir/{name}.png"), np.float32)
+        degrees[place] = np.nan
+        Path(f"ir/{name}.png").unlink()
+        np.save(f"ir/{name}.npy", degrees)
+    status, out, _ = run("-m", "max", metrics="MSE")
+    assert (status, records()["regions"]) == (0, {"a": [4, 0, 28, 24]})
+    assert "a border that the infrared marks as missing: 1 of the pairs (a)" in out and "covers" not in out
+
+
 def test_files_that_hold_both_pictures_and_single_pairs_are_scored(run):
     def mse(*sources):
         assert run("-m", "max", "--thermal-alpha", sources=sources)[0] == 0

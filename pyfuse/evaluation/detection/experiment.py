@@ -63,6 +63,7 @@ class Experiment:
         self._track, self._options = track, options or PairOptions()
         self._failed: dict[str, Note] = {}
         self._regions: dict[str, Region] = {}
+        self._masked: list[str] = []
         sizes = self._measure(pairing.pairs)
         self._labels = read_labels(Path(labels), sizes, classes)
         self._unlabelled = [pair.name for pair in sizes if pair not in self._labels.boxes]
@@ -120,6 +121,7 @@ class Experiment:
             failed=self._failed,
             silent={name: sum(not boxes.get(pair) for pair in pairs) for name, boxes in self._found.items()},
             regions=self._regions,
+            masked=self._masked,
         )
         if folder:
             folder.write_results(results)
@@ -139,14 +141,17 @@ class Experiment:
     def _visit(self, pair: Pair, confidence: float, drawings: OutputFolder | None) -> bool:
         try:
             sources = read_sources(pair.ir, pair.vi, self._options)
-            pictures = {"infrared": to_uint8(sources.crop(sources.whole.ir, "ir")), "visible": to_uint8(sources.vi)}
+            whole, region, masked = sources.overlap
+            pictures = {"infrared": to_uint8(sources.crop(whole.ir, "ir")), "visible": to_uint8(sources.vi)}
             pictures |= {x.name: x.picture(pair, sources, self._options.max_megapixels)[0] for x in self._methods}
         except InputError as error:
             self._failed[pair.name] = error.note
             return False
-        left, top = sources.region[:2] if sources.region else (0, 0)
-        if sources.region:
-            self._regions[pair.name] = sources.region
+        left, top = region[:2] if region else (0, 0)
+        if region:
+            self._regions[pair.name] = region
+        if masked:
+            self._masked.append(pair.name)
         for name, found in self._found.items():
             picture = pictures.get(name, pictures["visible"])
             if self._detector:  # predictions are kept on the whole picture's pixels, as the labels are

@@ -12,8 +12,17 @@ from pyfuse.evaluation.detection.boxes import Boxes
 from pyfuse.evaluation.detection.classes import MAP_REMEDY, ClassList, ClassMap
 from pyfuse.evaluation.detection.labels import CLASSES_FILE
 from pyfuse.evaluation.detection.scoring import Score, Scores
-from pyfuse.evaluation.documents import Table, csv_text, fixed, json_text, pair_count, pairs_note, span, write_together
-from pyfuse.evaluation.methods import CROPPED
+from pyfuse.evaluation.documents import (
+    Table,
+    crop_notes,
+    csv_text,
+    fixed,
+    json_text,
+    pair_count,
+    pairs_note,
+    span,
+    write_together,
+)
 from pyfuse.io import OutputGuard, Pair
 from pyfuse.metrics import Region
 
@@ -51,7 +60,8 @@ class Results:
     `scores` has an entry for each source and method, all over the same `pairs`. An entry's `overall`, and each of its
     `by_class`, holds `boxes`, `precision`, `recall`, `ap50` and `ap50_95`, and `ap50_interval` is the overall one's.
     Left out are the `unlabelled` pairs and the `failed` ones, each with its cause. `silent` counts each row's pairs
-    without a single detection. `regions` gives the part that was scored where the infrared does not cover a picture.
+    without a single detection. `regions` gives the part that was scored where the infrared does not cover a picture,
+    and `masked` names the pairs where that is because its border is marked as missing.
 
     >>> from pathlib import Path
     >>> from PIL import Image
@@ -77,6 +87,7 @@ class Results:
     failed: dict[str, Note]
     silent: dict[str, int]
     regions: dict[str, Region]
+    masked: list[str]
 
     @property
     def pairs_found(self) -> int:
@@ -94,7 +105,7 @@ class Results:
             lines.append(f"Detections are scored under the labels' names: {', '.join(renamed)}.")
         if names := ", ".join(f"{name} ({count})" for name, count in self.classes.unmapped.items()):
             lines.append(Note(f"Not scored, since the detector has no such class: {names}", remedy=f"{MAP_REMEDY}."))
-        lines += pairs_note(CROPPED, list(self.regions))
+        lines += crop_notes(self.regions, self.masked)
         lines += pairs_note("Left out of every row, for want of labels", self.unlabelled)
         lines += pairs_note("Left out of every row, for want of a usable picture", list(self.failed))
         return lines + [
