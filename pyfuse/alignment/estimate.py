@@ -1,5 +1,6 @@
 """Find an alignment from the pictures alone, or refuse to."""
 
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
@@ -10,6 +11,10 @@ from pyfuse.alignment.fitting import GENERATORS, fit, kinds_to_try
 from pyfuse.alignment.matching import Regions, View, candidates, small_copy
 from pyfuse.alignment.transform import Alignment, corners, homogeneous, magnification, project, same_aspect, size_of
 from pyfuse.errors import InputError
+from pyfuse.io.pair_names import Pairing
+from pyfuse.io.pairing import as_pairing
+from pyfuse.io.picture import to_unit
+from pyfuse.io.read import PairSource, load_item
 
 MOST_PAIRS = 12
 _SMALLEST_SIDE = 16
@@ -39,10 +44,11 @@ class UnmatchedError(InputError):
     """The pictures can be used, but give no alignment to trust."""
 
 
-def estimate_alignment(pairs: Iterable[tuple[np.ndarray, np.ndarray]], kind: str = "auto") -> Alignment:
+def estimate_alignment(pairs: Iterable[PairSource] | Pairing | str | os.PathLike[str], kind: str = "auto") -> Alignment:
     """The one transform that aligns pairs from one rig, found by matching the directions of their edges.
 
-    Each pair is (ir, vi), as `read_infrared` and `read_visible` return them, and only the first 12 are taken. `kind` is
+    Each pair is (ir, vi), as two paths or as `read_infrared` and `read_visible` return them, or a file that holds both.
+    `pairs` may also be a data set's folder, or what `find_pairs` found. Only the first 12 are taken. `kind` is
     "similarity" (shift, rotation and scale), "affine", "homography", or "auto" for the first of these that no later one
     clearly betters. Raises InputError if no transform is trustworthy.
 
@@ -54,7 +60,7 @@ def estimate_alignment(pairs: Iterable[tuple[np.ndarray, np.ndarray]], kind: str
     [14.0, 9.0]
     """
     kinds = kinds_to_try(kind)
-    ir, vi = _views(pairs)
+    ir, vi = _views(as_pairing(pairs).pairs if isinstance(pairs, Pairing | str | os.PathLike) else pairs)
     maybe_stretched = kind == "similarity" and not same_aspect(ir.size, vi.size)
     evidence, matrices = _best_of_each_kind(ir, vi, "affine" if maybe_stretched else kinds[-1])
     if all(score < _TRUSTED + _FREER_MARGIN * (name != "similarity") for name, score in evidence.items()):
@@ -104,9 +110,17 @@ def _best_of_each_kind(ir: View, vi: View, freest: str) -> tuple[dict[str, float
     return evidence, matrices
 
 
-def _views(pairs: Iterable[tuple[np.ndarray, np.ndarray]]) -> tuple[View, View]:
+def _pixels(item: PairSource) -> tuple[np.ndarray, np.ndarray]:
+    match item:
+        case [np.ndarray() as ir, np.ndarray() as vi]:
+            return ir, vi
+    pair = load_item(item)
+    return pair.ir.scaled(), to_unit(pair.vi.pixels)
+
+
+def _views(pairs: Iterable[PairSource]) -> tuple[View, View]:
     sizes, copies = [], []
-    for pair in islice(pairs, MOST_PAIRS):
+    for pair in map(_pixels, islice(pairs, MOST_PAIRS)):
         sizes.append([size_of(picture.shape) for picture in pair])
         for role, size, first in zip(("infrared", "visible"), sizes[-1], sizes[0], strict=True):
             found = f"the {role} picture is {size[0]}x{size[1]}"

@@ -152,8 +152,6 @@ class Registration(NamedTuple):
         warped, coverage = (part.detach().to(ir) for part in maps)
         return warped.clamp(0, 1).nan_to_num_(), coverage.clamp(0, 1).nan_to_num_().masked_fill_(warped.isnan(), 0)
 
-    lay = apply_warp
-
 
 class RegisteredPair(NamedTuple):
     """What `read_registered` gives: two pictures of one size.

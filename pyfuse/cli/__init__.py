@@ -5,7 +5,10 @@ import gc
 import logging
 import sys
 import warnings
-from typing import Annotated
+from collections.abc import Callable
+from functools import wraps
+from inspect import Parameter, Signature, signature
+from typing import Annotated, Any
 
 import typer
 
@@ -21,6 +24,7 @@ from pyfuse.errors import PyfuseError
 from pyfuse.user_code import import_code
 
 _PLUGIN_HELP = "First import this code, which registers your own readers or models. Repeatable."
+_Plugins = Annotated[list[str] | None, typer.Option("--plugin", metavar="FILE_OR_MODULE", help=_PLUGIN_HELP)]
 
 app = typer.Typer(
     help="Fuse infrared and visible pictures.",
@@ -30,16 +34,30 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (fuse, align, train, evaluate, detect, export, models, demo, doctor):
-    app.command("eval" if command is evaluate else None)(with_flag_groups(command))
 
 
 @app.callback()
-def _import_plugins(
-    plugins: Annotated[list[str] | None, typer.Option("--plugin", metavar="FILE_OR_MODULE", help=_PLUGIN_HELP)] = None,
-) -> None:
+def _import_plugins(plugins: _Plugins = None) -> None:
     for name in plugins or ():
         import_code(name)
+
+
+def _with_plugins(command: Callable[..., None]) -> Callable[..., None]:
+    """Lets `--plugin` follow the command's name too."""
+
+    @wraps(command)
+    def run(plugins: list[str] | None, **values: Any) -> None:
+        _import_plugins(plugins)
+        command(**values)
+
+    flag = Parameter("plugins", Parameter.KEYWORD_ONLY, default=None, annotation=_Plugins)
+    vars(run)["__signature__"] = Signature([*signature(command).parameters.values(), flag])
+    run.__annotations__ = command.__annotations__ | {"plugins": _Plugins}
+    return run
+
+
+for command in (fuse, align, train, evaluate, detect, export, models, demo, doctor):
+    app.command("eval" if command is evaluate else None)(_with_plugins(with_flag_groups(command)))
 
 
 def _skip_last_collection() -> None:

@@ -81,9 +81,6 @@ def demo(
 
 
 def _fuse_video(ir: Path, vi: Path | None, output: Path, settings: dict[str, Any]) -> None:
-    if vi is None:
-        raise InputError("a video needs two sources, the infrared and then the visible", subject=output)
-
     from pyfuse.inference import fuse_video
 
     with progress_bar() as bar:

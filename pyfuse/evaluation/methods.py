@@ -18,8 +18,7 @@ from pyfuse.metrics.reading import Sources, read_image
 from pyfuse.models import ModelSource, list_models, shipped_models
 from pyfuse.models.registry import model_files
 
-type Specs = Iterable[str | os.PathLike[str]] | Mapping[str, ModelSource]
-type Weights = Specs | str | os.PathLike[str]
+type Specs = Iterable[str | os.PathLike[str]] | Mapping[str, ModelSource] | str | os.PathLike[str]
 type Track = Callable[[Sequence[Pair], str], Iterable[Pair]]
 _BASELINES = ("mean", "max")
 
@@ -57,7 +56,7 @@ def to_uint8(pixels: np.ndarray) -> np.ndarray:
     return pixels if pixels.dtype == np.uint8 else np.rint(pixels * 255).astype(np.uint8)
 
 
-def parse_methods(specs: Specs, pairs: Sequence[Pair], weights: Weights = (), device: str = "auto") -> list[Method]:
+def parse_methods(specs: Specs, pairs: Sequence[Pair], weights: Specs = (), device: str = "auto") -> list[Method]:
     """A method for each spec: a folder of fused pictures, or whatever `pyfuse.load_model` takes.
 
     A model's name goes before a folder of that name, which is then `./NAME`.
@@ -83,6 +82,8 @@ def named(specs: Specs, what: str) -> dict[str, ModelSource]:
 
 
 def _labelled(specs: Specs) -> Iterable[tuple[str, ModelSource]]:
+    if isinstance(specs, str | os.PathLike):
+        return [_split_label(specs)]
     return specs.items() if isinstance(specs, Mapping) else map(_split_label, specs)
 
 
@@ -104,14 +105,14 @@ def _is_folder(spec: ModelSource) -> bool:
     return not isinstance(spec, nn.Module) and spec not in ("", *list_models()) and Path(spec).is_dir()
 
 
-def _assign_weights(weights: Weights, models: Mapping[str, ModelSource]) -> dict[str, Path]:
+def _assign_weights(weights: Specs, models: Mapping[str, ModelSource]) -> dict[str, Path]:
     """`NAME=FILE` goes to the method of that name, and a bare file to the only model that lacks weights of its own."""
     complete = (*shipped_models(), *_BASELINES)
     lacking = [n for n, x in models.items() if isinstance(x, str) and x not in complete and not Path(x).is_file()]
     candidates = lacking or list(models)
     remedy = "give {weights} once for a model, with its name in front, as in NAME=FILE"
     assigned: dict[str, Path] = {}
-    for label, file in _labelled([weights] if isinstance(weights, str | os.PathLike) else weights):
+    for label, file in _labelled(weights):
         name = label or (candidates[0] if len(candidates) == 1 else "")
         if name not in models or name in assigned:
             names = ", ".join(models if label else candidates) or "no method is a model"

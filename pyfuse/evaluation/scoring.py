@@ -18,10 +18,11 @@ from pyfuse.distributed import Cluster
 from pyfuse.errors import InputError, Note
 from pyfuse.evaluation.comparison import Comparison, MethodScores
 from pyfuse.evaluation.figures import Sample
-from pyfuse.evaluation.methods import Method, Specs, Track, Weights, nothing_left, parse_methods, prefixed, to_uint8
+from pyfuse.evaluation.methods import Method, Specs, Track, nothing_left, parse_methods, prefixed, to_uint8
 from pyfuse.evaluation.report import check_folder, write_report
 from pyfuse.evaluation.statistics import summarise
 from pyfuse.io import Pair, Pairing
+from pyfuse.io.pairing import as_pairing
 from pyfuse.metrics import LOWER_IS_BETTER, Region, Scores, evaluate, select
 from pyfuse.metrics.reading import read_sources
 
@@ -30,11 +31,11 @@ _PAIRS_PER_ROUND = 8
 
 
 def compare(
-    pairing: Pairing,
+    pairing: Pairing | str | os.PathLike[str],
     methods: Specs,
     output: str | os.PathLike[str] | None = None,
     *,
-    weights: Weights = (),
+    weights: Specs = (),
     options: PairOptions | None = None,
     convention: str = "standard",
     metrics: Sequence[str] | None = None,
@@ -47,7 +48,7 @@ def compare(
     track: Track = lambda pairs, description: pairs,
     on_problem: Callable[[Note], None] = lambda problem: None,
 ) -> Comparison:
-    """Scores and ranks fusion methods on the pairs that `pyfuse.io.find_pairs` found.
+    """Scores and ranks fusion methods on a data set's folder, or on the pairs that `pyfuse.io.find_pairs` found.
 
     Each of `methods` is a folder of fused pictures, or whatever `pyfuse.load_model` takes, such as "bcmfifuse", "mean",
     a checkpoint or "file.py:Class". "LABEL=" in front names it, as do the keys of a mapping, whose values may also be
@@ -65,14 +66,15 @@ def compare(
 
     >>> from PIL import Image
     >>> from pyfuse.evaluation import compare
-    >>> from pyfuse.io import find_pairs
     >>> Image.new("L", (8, 8), 200).save("a_ir.png"); Image.new("L", (8, 8), 100).save("a_vi.png")
-    >>> compare(find_pairs("."), ["Average=mean", "max"], metrics=["MSE"]).means
+    >>> compare(".", ["Average=mean", "max"], metrics=["MSE"]).means
     {'Average': {'MSE': 2500.0}, 'max': {'MSE': 5000.0}}
     """
     if min(pictures, seed) < 0:
         raise InputError(f"pictures and seed cannot be negative, but are {pictures} and {seed}")
     names, cluster = select(convention, metrics), cluster or Cluster()
+    options = options or PairOptions()
+    pairing = cluster.on_every_rank(partial(as_pairing, pairing, options.thermal_alpha))
     chosen = cluster.on_every_rank(lambda: choose_device(device, share=True))
     parsed = cluster.on_every_rank(lambda: parse_methods(methods, pairing.pairs, weights, device))
     if not (parsed and names):
@@ -90,7 +92,7 @@ def compare(
     if any(other != job for other in cluster.gather(lambda: job)):
         raise InputError("the ranks do not have the same pairs, methods and metrics; give every machine the same files")
 
-    score = partial(_score_pair, parsed, options or PairOptions(), partial(_evaluate, chosen, convention, names))
+    score = partial(_score_pair, parsed, options, partial(_evaluate, chosen, convention, names))
     kept: dict[Pair, _Outcome] = {}
     samples: list[Sample] = []
 

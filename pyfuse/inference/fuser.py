@@ -269,8 +269,8 @@ def _load_shared(name: str, device: torch.device) -> Loaded:
 def _register(plan: Registration, raw: Tensor, vi_shape: tuple[int, ...]) -> Infrared:
     """`plan.apply`, but floats were windowed on the host, and an 8-bit picture is left for one kernel to scale."""
     if raw.dtype == torch.uint8 and plan[:3] == (slice(None), (0, 255), False):
-        return plan.lay(to_luma(raw), vi_shape) if plan.warp else (raw, None)
-    return plan.lay(raw, vi_shape) if raw.is_floating_point() else plan.apply(raw, vi_shape)
+        return plan.apply_warp(to_luma(raw), vi_shape) if plan.warp else (raw, None)
+    return plan.apply_warp(raw, vi_shape) if raw.is_floating_point() else plan.apply(raw, vi_shape)
 
 
 def _register_batch(ir: Tensor, vi: Tensor, options: PairOptions) -> Infrared:

@@ -16,10 +16,11 @@ from pyfuse.alignment import Alignment, Warp
 from pyfuse.errors import InputError, Note
 from pyfuse.inference.forward import evaluating
 from pyfuse.inference.fuser import FuseOptions, Fuser
-from pyfuse.io import ImageSource, OutputGuard, Picture, load_visible
-from pyfuse.io.footage import match_frames, open_footage
+from pyfuse.io import LoadedPair, OutputGuard, Picture, load_visible
+from pyfuse.io.footage import footage_of_pairs, match_frames, open_footage
 from pyfuse.io.metadata import SOFTWARE
 from pyfuse.io.picture import MAX_MEGAPIXELS
+from pyfuse.io.read import PairSource, load_item
 from pyfuse.io.thermal import Window
 from pyfuse.io.video import Colour, Frame, Yuv
 from pyfuse.io.video_write import Write, codec_for, is_fused_video, write_video
@@ -41,7 +42,7 @@ class VideoSummary(NamedTuple):
 
 
 def fuse_stream(
-    pairs: Iterable[tuple[ImageSource, ImageSource]],
+    pairs: Iterable[PairSource],
     model: ModelSource = "bcmfifuse",
     device: str = "auto",
     *,
@@ -60,9 +61,9 @@ def fuse_stream(
 ) -> Iterator[np.ndarray]:
     """Yields a new fused array for each (ir, vi), before asking for the next.
 
-    Frames are arrays, PIL images or paths, and the other arguments are those of `pyfuse.fuse`. The thermal window and
-    the model's statistics follow the scene slowly, and start afresh at cuts. Nothing of a frame is kept, so a camera
-    may reuse its buffers.
+    Frames are arrays, PIL images or paths. A pair may also be one file that holds both, or what `load_pair` gave. The
+    other arguments are those of `pyfuse.fuse`. The thermal window and the model's statistics follow the scene slowly,
+    and start afresh at cuts. Nothing of a frame is kept, so a camera may reuse its buffers.
 
     >>> import numpy as np
     >>> from pyfuse.inference import fuse_stream
@@ -71,12 +72,12 @@ def fuse_stream(
     [5, 10]
     """
     fuser = Fuser(model, FuseOptions.among(locals()), weights=weights, device=device, temporal=True)
-    return (fuser(fuser.options.load(ir, vi)) for ir, vi in pairs)
+    return (fuser(load_item(pair, fuser.options.load)) for pair in pairs)
 
 
 def fuse_video(
     ir: PathLike,
-    vi: PathLike,
+    vi: PathLike | None,
     output: PathLike,
     model: ModelSource = "bcmfifuse",
     *,
@@ -101,6 +102,8 @@ def fuse_video(
 ) -> VideoSummary:
     """Fuses each visible frame with the infrared frame nearest in time. Either source may be a folder of frames.
 
+    If `vi` is None, `ir` is a folder of pairs, such as files that each hold both pictures.
+
     `fps` is the rate of folders, and `ir_offset` the seconds to add to the infrared's timestamps. `mute` leaves out
     the visible video's sound. `progress` is told the number of frames done and, if known, the number expected. Without
     `overwrite`, only an earlier result is replaced. The other arguments are those of `pyfuse.fuse`.
@@ -117,7 +120,13 @@ def fuse_video(
     >>> fuse_video("ir", "vi", "fused.mp4", "mean", fps=25)
     VideoSummary(frames=2, problems=[], notes=[])
     """
-    options, ir, vi, output = FuseOptions.among(locals()), Path(ir), Path(vi), Path(output)
+    options, ir, output = FuseOptions.among(locals()), Path(ir), Path(output)
+    if vi is None and ir.is_file():
+        raise InputError("a video needs two sources, the infrared and then the visible, or a folder", subject=output)
+    vi = ir if vi is None else Path(vi)
+    one_folder = not ir.is_file() and ir.samefile(vi)
+    if one_folder and ir_offset:
+        raise InputError("the pictures of a pair have one time", subject=ir, remedy="leave out {ir_offset}")
     codec_for(output, depth)
     if fps is not None and not 0.001 <= fps <= 1000:
         raise InputError(f"the frame rate is {fps}", remedy="{fps} must be from 0.001 to 1000")
@@ -128,19 +137,25 @@ def fuse_video(
     offset = Fraction(ir_offset).limit_denominator(10**6)
     luma_only = (style, depth, spec_of(fuser.model).channels) == ("colour", 8, 1)
     with ExitStack() as stack:
-        footage = stack.enter_context(
-            open_footage(ir, vi, rate=rate, ir_offset=offset, keep_yuv=luma_only, max_megapixels=max_megapixels)
-        )
+        if one_folder:
+            footage = footage_of_pairs(ir, rate, options.load, thermal_alpha)
+        else:
+            footage = stack.enter_context(
+                open_footage(ir, vi, rate=rate, ir_offset=offset, keep_yuv=luma_only, max_megapixels=max_megapixels)
+            )
         OutputGuard(footage.files, overwrite=overwrite or is_fused_video(output)).check(output, SOFTWARE)
         header = footage.header._replace(colour=Colour()) if style == "thermal" else footage.header
         write = stack.enter_context(write_video(output, header, depth, None if mute or vi.is_dir() else vi))
         stack.enter_context(evaluating(fuser.model))  # once, since frames may overlap
-        lanes = stack.enter_context(_sharing_cores(fuser))
+        workers = stack.enter_context(_sharing_cores(fuser))
         # Entered last, so that the threads have stopped before their files close.
-        ir_reader, vi_reader, fusers, writer = (stack.enter_context(ThreadPoolExecutor(n)) for n in (1, 1, lanes, 1))
-        frames = _read_ahead(footage.ir, ir_reader), _read_ahead(footage.vi, vi_reader)
+        ir_reader, vi_reader, fusers, writer = (stack.enter_context(ThreadPoolExecutor(n)) for n in (1, 1, workers, 1))
+        shown = _read_ahead(footage.vi, vi_reader)
+        matched: Iterator[tuple[Frame | None, Frame]] = ((None, frame) for frame in shown)
+        if footage.ir:
+            matched = match_frames(_read_ahead(footage.ir, ir_reader), shown, (ir, vi), footage)
         writes: deque[Future[None]] = deque()
-        for count, (infrared, visible) in enumerate(match_frames(*frames, (ir, vi), footage), 1):
+        for count, (infrared, visible) in enumerate(matched, 1):
             fused = fusers.submit(_prepare(fuser, infrared, visible, str(vi)))
             writes.append(writer.submit(_write_when_done, write, fused, visible))
             if len(writes) > _QUEUE_LENGTH:
@@ -154,6 +169,8 @@ def fuse_video(
 
 def _prepare(fuser: Fuser, ir: Frame | None, vi: Frame, name: str) -> Callable[[], np.ndarray | Yuv]:
     visible = vi.picture
+    if isinstance(visible, LoadedPair):
+        return fuser.prepare(visible)
     if ir is None:
         return lambda: visible if isinstance(visible, Yuv) else fuser.show_visible(load_visible(visible))
     assert isinstance(ir.picture, Picture)
@@ -186,9 +203,9 @@ def _sharing_cores(fuser: Fuser) -> Iterator[int]:
     threads, model = torch.get_num_threads(), fuser.model
     light = isinstance(model, BCMFIFuse) and model.shrink > 1 and fuser.device.type == "cpu"
     unordered = isinstance(fuser.options.alignment, Alignment | None)  # a user's warp may remember earlier frames
-    lanes = min(threads, 2) if light and unordered else 1
-    torch.set_num_threads(threads // lanes)
+    workers = min(threads, 2) if light and unordered else 1
+    torch.set_num_threads(threads // workers)
     try:
-        yield lanes
+        yield workers
     finally:
         torch.set_num_threads(threads)

@@ -2,7 +2,7 @@
 
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -11,7 +11,9 @@ from pathlib import Path
 from statistics import median_low
 
 from pyfuse.errors import InputError, Note
-from pyfuse.io.pairing import find_pairs, pictures_below
+from pyfuse.io.pair_names import Pair
+from pyfuse.io.pairing import find_pairs, nothing_found, pictures_below
+from pyfuse.io.picture import LoadedPair, Picture
 from pyfuse.io.read import load_picture
 from pyfuse.io.video import Frame, VideoHeader, VideoReader, open_container
 
@@ -27,7 +29,8 @@ _KEPT_INTERVALS = 9
 class Footage:
     """Two recordings on one clock."""
 
-    ir: Iterator[Frame]
+    ir: Iterator[Frame] | None
+    """None if each frame of `vi` is a whole pair."""
     vi: Iterator[Frame]
     header: VideoHeader
     """Of the visible one."""
@@ -67,6 +70,15 @@ def open_footage(
             files=[ir, vi, *ir_files, *vi_files],
             problems=problems,
         )
+
+
+def footage_of_pairs(
+    folder: Path, rate: Fraction | None, load: Callable[..., LoadedPair], thermal_alpha: bool
+) -> Footage:
+    """The pairs of one folder, such as files that each hold both pictures, read by `load(ir, vi)`."""
+    pairing, rate = find_pairs(folder, thermal_alpha=thermal_alpha), rate or _FOLDER_RATE
+    frames = _frames(((pair.vi, load(pair.ir, pair.vi)) for pair in _pairs_in_order(pairing.pairs)), rate)
+    return Footage(None, frames, VideoHeader(rate, 1 / rate), len(pairing.pairs), pairing.files, pairing.problems)
 
 
 def match_frames(
@@ -149,19 +161,21 @@ def _frame_files(ir: Path, vi: Path) -> tuple[list[Path], list[Path], list[Note]
     try:
         pairing = find_pairs(ir, vi)
     except InputError:
-        if len(ir_files) != len(vi_files) or ir.samefile(vi):
+        if len(ir_files) != len(vi_files):
             raise
         return ir_files, vi_files, []
-    if single := next((pair.ir for pair in pairing.pairs if pair.ir == pair.vi), None):
-        raise InputError("holds a whole pair, but a video's two sides must be in separate files", subject=single)
-    pairs = sorted(pairing.pairs, key=lambda pair: _natural(pair.name))
+    pairs = _pairs_in_order(pairing.pairs)
     return [pair.ir for pair in pairs], [pair.vi for pair in pairs], pairing.problems
+
+
+def _pairs_in_order(pairs: list[Pair]) -> list[Pair]:
+    return sorted(pairs, key=lambda pair: _natural(pair.name))
 
 
 def _in_order(folder: Path) -> list[Path]:
     pictures = sorted(pictures_below(folder), key=lambda picture: _natural(picture.named(picture.stem)))
     if not pictures:
-        raise InputError("holds no pictures", subject=folder)
+        raise nothing_found("holds no pictures", [folder])
     return [picture.path for picture in pictures]
 
 
@@ -172,10 +186,13 @@ def _natural(name: str) -> list[str | Fraction]:
 
 
 def _pictures(files: list[Path], role: str, rate: Fraction, max_megapixels: float) -> Iterator[Frame]:
+    return _frames(((path, load_picture(path, role, max_megapixels=max_megapixels)) for path in files), rate)
+
+
+def _frames(pictures: Iterable[tuple[Path, Picture | LoadedPair]], rate: Fraction) -> Iterator[Frame]:
     size = None
-    for index, path in enumerate(files):
-        picture = load_picture(path, role, max_megapixels=max_megapixels)
-        height, width = picture.pixels.shape[:2]
+    for index, (path, picture) in enumerate(pictures):
+        height, width = (picture.vi if isinstance(picture, LoadedPair) else picture).pixels.shape[:2]
         size = size or (width, height)
         if size != (width, height):
             raise InputError(f"is {width}x{height}, but the frames before it are {size[0]}x{size[1]}", subject=path)

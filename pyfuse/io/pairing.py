@@ -3,11 +3,12 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from pyfuse.errors import InputError, Note
 from pyfuse.io.pair_names import NO_SIDE, SIDES, Pair, Pairing, PictureFile, folded, match, tells_side
-from pyfuse.io.read import READERS, holds_pair
+from pyfuse.io.read import ADD_READER, PAIR_READER, holds_pair, known_suffixes, read_by_plugin
 
 _ROADSCENE = {"cropinfrared": "ir", "crop_lr_visible": "vi"}  # its `infrared` is not aligned with anything
 _SPLITS = {
@@ -16,6 +17,7 @@ _SPLITS = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 _SYSTEM_FOLDERS = {"__macosx", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
+_NO_PICTURES = {"", ".txt", ".md", ".json", ".xml", ".yaml", ".toml", ".py", ".pyc", ".log", ".ini", ".db", ".zip"}
 
 _Name = tuple[str, ...]
 
@@ -62,9 +64,34 @@ def find_pairs(
             break
     if not pairing.pairs:
         cause = [*pairing.problems, *pairing.passed_over, "expected pictures in ir/ and vi/, or the like"][0]
-        where = " and ".join(map(str, folders))
-        raise InputError(f"no pairs found{f' for the split {split!r}' if split else ''} ({cause})", subject=where)
+        remedy = ""
+        with suppress(InputError):
+            remedy = PAIR_READER if everything and read_by_plugin(everything[0].path) else ""
+        raise nothing_found(f"no pairs found{f' for the split {split!r}' if split else ''} ({cause})", folders, remedy)
     return pairing
+
+
+def as_pairing(pairs: Pairing | str | os.PathLike[str], thermal_alpha: bool = False) -> Pairing:
+    """A `Pairing` as it is, or that of a data set's folder."""
+    if isinstance(pairs, str | os.PathLike):
+        return find_pairs(pairs, thermal_alpha=thermal_alpha)
+    if not isinstance(pairs, Pairing):
+        raise InputError(f"expected a folder, or the Pairing that find_pairs gives, not {type(pairs).__name__}")
+    return pairs
+
+
+def nothing_found(cause: str, folders: list[Path], remedy: str = "") -> InputError:
+    """The error for a search that found nothing. It names the commonest suffix that no reader takes, if any."""
+    explained, where = known_suffixes() | _NO_PICTURES, " and ".join(dict.fromkeys(map(str, folders)))
+    unknown: Counter[str] = Counter()
+    for _, subfolders, names in (level for folder in folders for level in os.walk(folder)):
+        subfolders[:] = filter(_is_shown, subfolders)
+        suffixes = (Path(name).suffix.lower() for name in filter(_is_shown, names))
+        unknown.update(suffix for suffix in suffixes if suffix not in explained)
+    if unknown:
+        cause += f", and no reader takes the {unknown.most_common(1)[0][0]} files there"
+        remedy = f"if that is a picture format, {ADD_READER}"
+    return InputError(cause, subject=where, remedy=remedy)
 
 
 def find_results(folder: Path, pairs: Sequence[Pair]) -> dict[Pair, list[Path]]:
@@ -132,9 +159,9 @@ def _list_data_set(root: Path) -> tuple[list[PictureFile], list[list[PictureFile
 def _contents(folder: Path, side: str, name: _Name, above: frozenset[Path]) -> tuple[list[PictureFile], list[Path]]:
     """The pictures and subfolders of `folder`, but for hidden ones and links back to `above`."""
     pictures, subfolders = [], []
-    suffixes = {suffix for reader in READERS for suffix in reader.suffixes}
+    suffixes = known_suffixes()
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if entry.name.startswith(".") or entry.name.lower() in _SYSTEM_FOLDERS:
+        if not _is_shown(entry.name):
             continue
         path = folder / entry.name
         if entry.is_dir():
@@ -143,6 +170,10 @@ def _contents(folder: Path, side: str, name: _Name, above: frozenset[Path]) -> t
         elif path.suffix.lower() in suffixes:
             pictures.append(PictureFile(side, name, path.stem, path))
     return pictures, subfolders
+
+
+def _is_shown(name: str) -> bool:
+    return not name.startswith(".") and name.lower() not in _SYSTEM_FOLDERS
 
 
 def _side_folders(folders: list[Path]) -> dict[Path, str]:

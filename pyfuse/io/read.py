@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from traceback import format_exception_only
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -14,12 +15,18 @@ from pyfuse.errors import InputError, PyfuseError, about
 from pyfuse.io.flir import open_flir
 from pyfuse.io.formats import Contents, image_contents, open_npy, open_pillow, open_tiff, pillow_limit
 from pyfuse.io.mfnet import split_channels
+from pyfuse.io.pair_names import Pair
 from pyfuse.io.picture import MAX_MEGAPIXELS, LoadedPair, Picture, as_infrared, as_visible, check_shape, named, to_unit
 from pyfuse.io.thermal import Window
 
 ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray | Picture
 """What a picture may be given as: a path, a PIL image, a channels-last array, or a `Picture`."""
 
+PairSource = tuple[ImageSource, ImageSource] | Pair | LoadedPair | ImageSource
+"""An item of a sequence of pairs: `(ir, vi)`, a `Pair` of files, a `LoadedPair`, or one source that holds both."""
+
+ADD_READER = "import the code that calls register_reader for it, as {plugin} does on the command line"
+PAIR_READER = "if its reader returns (ir, vi), give register_reader pair=True"
 _ONE_PICTURE = "is a file with one picture, so the visible file must follow it"
 
 
@@ -72,6 +79,8 @@ def register_reader[Decoder: Callable[[Path], Any]](
     """
     if not suffixes or not all(re.fullmatch(r"\.[^./]+", str(suffix)) for suffix in suffixes):
         raise InputError(f'expected suffixes, as in @register_reader(".toy"), not {suffixes}')
+    if not (detect is None or isinstance(detect, bytes) or callable(detect)):
+        raise InputError(f'detect must be bytes, such as b"TOY", or a function, not {detect!r}')
     endings = tuple(suffix.lower() for suffix in suffixes)
 
     def register(decode: Decoder) -> Decoder:
@@ -81,8 +90,13 @@ def register_reader[Decoder: Callable[[Path], Any]](
                 return None
             shape = tuple(size(path))[::-1] if size else None
             if not pair:
-                return Contents(shape, lambda: decode(path), by_plugin=True)
+                return Contents(shape, lambda: one(path), by_plugin=True)
             return Contents(shape, lambda: both(path)[1], lambda: both(path)[0], lambda: both(path), True)
+
+        def one(path: Path) -> Any:
+            if isinstance(picture := decode(path), tuple | list):
+                raise InputError(f"expected one picture, not a {type(picture).__name__}", remedy=PAIR_READER)
+            return picture
 
         def both(path: Path) -> tuple[Any, ...]:
             parts = decode(path)
@@ -126,6 +140,23 @@ def load_pair(
         visible, placement = load_picture(vi, "vi", max_megapixels=max_megapixels), None
     name = " and ".join(dict.fromkeys((infrared.name, visible.name)))
     return LoadedPair(name, as_infrared(infrared, false_colour), as_visible(visible), placement)
+
+
+def load_item(item: PairSource, load: Callable[..., LoadedPair] = load_pair) -> LoadedPair:
+    """Reads one item of a sequence of pairs with `load`, which is called as `load_pair` is."""
+    if isinstance(item, LoadedPair):
+        return item
+    if isinstance(item, Pair):
+        return load(item.ir, item.vi)
+    four_channels = isinstance(item, np.ndarray) and item.shape[2:] == (4,)
+    if four_channels or isinstance(item, str | os.PathLike | Image.Image | Picture):
+        return load(item)
+    try:
+        ir, vi = item
+    except (TypeError, ValueError):
+        found = type(item).__name__ + (f" of length {len(item)}" if isinstance(item, Sized) else "")
+        raise InputError(f"each pair must be (ir, vi) or a file that holds both, not {found}") from None
+    return load(ir, vi)
 
 
 def load_infrared(
@@ -222,7 +253,7 @@ def check_headers(ir: Path, vi: Path | None, max_megapixels: float) -> None:
     if vi:
         _header(vi, max_megapixels)
     elif not _may_hold_pair(header):
-        raise InputError(_ONE_PICTURE, subject=ir)
+        raise InputError(_ONE_PICTURE, subject=ir, remedy=PAIR_READER if header.by_plugin else "")
 
 
 def holds_pair(path: Path, thermal_alpha: bool) -> bool:
@@ -231,6 +262,10 @@ def holds_pair(path: Path, thermal_alpha: bool) -> bool:
         header = _header(path, np.inf)
         return _may_hold_pair(header) and bool(header.pair or thermal_alpha or _unpack(path, False, MAX_MEGAPIXELS))
     return False
+
+
+def known_suffixes() -> set[str]:
+    return {suffix for reader in READERS for suffix in reader.suffixes}
 
 
 def read_by_plugin(path: Path) -> bool:
@@ -256,9 +291,13 @@ def _opened(source: ImageSource, name: str, max_megapixels: float) -> Iterator[C
         with about(name):
             raise
     except Image.UnidentifiedImageError as error:
-        raise InputError("not an image in a known format", subject=name) from error
+        remedy = "" if Path(name).suffix.lower() in {"", *known_suffixes()} else f"for a new format, {ADD_READER}"
+        raise InputError("not an image in a known format", subject=name, remedy=remedy) from error
     except Exception as error:  # on damaged data the decoders raise nearly every type there is
-        raise InputError(getattr(error, "strerror", None) or f"cannot be decoded: {error}", subject=name) from error
+        if isinstance(error, OSError) and error.strerror and Path(str(error.filename or name)) == Path(name):
+            raise InputError(error.strerror, subject=name) from error
+        described = " ".join("".join(format_exception_only(error)).split())
+        raise InputError(f"cannot be decoded: {described}", subject=name) from error
 
 
 def _file_contents(file: BinaryIO, max_megapixels: float) -> Contents:

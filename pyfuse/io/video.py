@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from pyfuse.errors import InputError, needs_extra
-from pyfuse.io.picture import Picture, check_shape
+from pyfuse.io.picture import LoadedPair, Picture, check_shape
 
 if TYPE_CHECKING:
     from av import VideoFrame
@@ -72,7 +72,7 @@ class Frame(NamedTuple):
     time: Fraction
     """When it appears, in seconds."""
     duration: Fraction
-    picture: Picture | Yuv
+    picture: Picture | Yuv | LoadedPair
 
 
 def pyav() -> ModuleType:

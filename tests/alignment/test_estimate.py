@@ -6,7 +6,7 @@ import pytest
 from pyfuse.alignment import estimate, estimate_alignment
 from pyfuse.alignment.transform import corner_distance, project, resizing, turning
 from pyfuse.errors import InputError
-from pyfuse.io import read_infrared, read_visible
+from pyfuse.io import read_infrared, read_visible, write_image
 from tests.alignment.scenes import IR_SIZE, TRUTH, VI_SIZE, scene
 
 WIDER = turning(VI_SIZE, -4, 1.8) @ resizing(IR_SIZE, VI_SIZE)
@@ -101,3 +101,11 @@ def test_real_cameras_are_aligned(data, name, landmarks):
     ir, vi = (next((data / "wild").glob(f"{name}_{side}.*")) for side in ("ir", "vi"))
     found, landmarks = estimate_alignment([(read_infrared(ir), read_visible(vi))]), np.array(landmarks)
     np.testing.assert_allclose(project(found.matrix, landmarks[:, :2]), landmarks[:, 2:], atol=12)
+
+
+def test_pairs_may_be_paths_or_a_folder(tmp_path):
+    paths = tmp_path / "a_ir.png", tmp_path / "a_vi.png"
+    for path, picture in zip(paths, scene(0), strict=True):
+        write_image(path, np.uint8(picture.clip(0, 1) * 255))
+    for pairs in ([paths], str(tmp_path)):
+        assert corner_distance(estimate_alignment(pairs, "similarity").matrix, TRUTH, IR_SIZE) < 0.5

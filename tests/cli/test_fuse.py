@@ -133,7 +133,7 @@ def test_split(run):
         ("ir/a.png vi/a.png -o o.png --resume", "--split, --format and --resume apply only"),
         ("ir/a.png vi/a.png -o o.png --alignment ir/b.png", "ir/b.png: not the JSON"),
         ("ir vi -o out --fps 5", "--fps, --ir-offset and --mute apply only"),
-        (". -o out.mp4", "out.mp4: a video needs two sources"),
+        ("ir/a.png -o out.mp4", "out.mp4: a video needs two sources"),
         ("ir vi -o out --format gif", "out/NAME.gif: the output's name must end in"),
         ("ir/a.png vi/a.png -o ir", "ir: is a folder"),
         ("ir/a.png vi/a.png -o vi/a.png --overwrite", "vi/a.png: would replace the input"),

@@ -6,7 +6,9 @@ import pytest
 import torch
 from PIL import Image
 
+from pyfuse.alignment import PairOptions
 from pyfuse.demo import night_scene
+from pyfuse.errors import InputError
 from pyfuse.evaluation import compare
 from pyfuse.evaluation.figures import Sample
 from pyfuse.io import Pair, Pairing, find_pairs
@@ -24,6 +26,14 @@ def copies(folder, count, side=16):
 def test_samples_are_few_and_spread_out(tmp_path, pictures, shown):
     comparison = compare(copies(tmp_path, 9), ["mean"], metrics=["EN"], pictures=pictures)
     assert [sample.name for sample in comparison.samples] == list(shown)
+
+
+def test_a_folder_and_a_single_method_need_no_wrapping(tmp_path):
+    Image.new("RGBA", (8, 8), (100, 100, 100, 200)).save(tmp_path / "a.png")
+    result = compare(str(tmp_path), "mean", metrics=["MSE"], options=PairOptions(thermal_alpha=True))
+    assert result.means == {"mean": {"MSE": 2500}}
+    with pytest.raises(InputError, match=r"expected a folder, .* not list"):
+        compare(result.pairs, ["mean"])
 
 
 def test_memory_does_not_grow_by_a_picture_per_pair(tmp_path):

@@ -6,9 +6,11 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import ExifTags, Image, ImageDraw, ImageFilter
 
+import pyfuse
 from pyfuse.errors import InputError
-from pyfuse.inference import fuse_video
+from pyfuse.inference import fuse_stream, fuse_video
 from pyfuse.io import find_pairs, load_pair
+from tests.inference.video.clips import decoded, pictures
 
 RNG = np.random.default_rng(0)
 Y, X = np.mgrid[:48, :64]
@@ -140,8 +142,29 @@ def test_an_opened_flir_file_is_still_a_pair(tmp_path):
 
 def test_a_video_never_takes_a_flir_files_palette_picture_as_visible(tmp_path):
     flir_jpeg(tmp_path / "a.jpg")
-    with pytest.raises(InputError, match=r"a\.jpg: holds a whole pair"):
-        fuse_video(tmp_path, tmp_path, tmp_path / "out.mp4")
+    fuse_video(tmp_path, tmp_path, tmp_path / "out.mkv", "mean", depth=16)
+    [frame] = decoded(tmp_path / "out.mkv")
+    assert_array_equal(frame.to_ndarray(format="rgb48le"), pyfuse.fuse(tmp_path / "a.jpg", model="mean", depth=16))
+
+
+def test_a_folder_of_whole_pairs_becomes_a_video_in_natural_order(tmp_path):
+    for number in (1, 2, 10):
+        Image.fromarray(np.full((16, 16, 4), [0, 0, 0, 20 * number], np.uint8)).save(tmp_path / f"{number}.png")
+    Image.new("L", (16, 16)).save(tmp_path / "5.png")
+    frames, [problem], _ = fuse_video(tmp_path, None, tmp_path / "out.mp4", "max", thermal_alpha=True, black_hot=True)
+    assert (frames, problem.subject) == (3, tmp_path / "5.png")
+    assert_allclose([frame.mean() for frame in pictures(tmp_path / "out.mp4")], [235, 215, 55], atol=2)
+    with pytest.raises(InputError, match="leave out ir_offset"):
+        fuse_video(tmp_path, None, tmp_path / "out.mp4", "max", ir_offset=1)
+
+
+def test_a_stream_takes_a_pair_in_any_form(tmp_path):
+    Image.fromarray(both := np.dstack([PHOTO, THERMAL])).save(path := tmp_path / "a.png")
+    forms = [(THERMAL, PHOTO), both, path, load_pair(path), *find_pairs(tmp_path).pairs]
+    assert_array_equal(list(fuse_stream(forms, "mean")), [pyfuse.fuse(THERMAL, PHOTO, "mean")] * 5)
+    for item, found in (((THERMAL, PHOTO, PHOTO), "tuple of length 3"), (PHOTO, "ndarray of length 48"), (1, "int")):
+        with pytest.raises(InputError, match=f"each pair must be .* not {found}"):
+            next(fuse_stream([item], "mean"))
 
 
 def test_wild_flir_file(data):

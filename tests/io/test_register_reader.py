@@ -119,7 +119,8 @@ def test_headers_are_checked_before_anything_is_decoded(toy_camera, capsys):
     assert run("fuse", heat("a.heat"), "-o", "out.png") == 1
     assert run("align", "a.heat", duo("a.duo"), "-o", "rig.json", "--max-megapixels", "0.0005") == 1
     assert capsys.readouterr().err.splitlines() == [
-        "error: a.heat: is a file with one picture, so the visible file must follow it",
+        "error: a.heat: is a file with one picture, so the visible file must follow it; "
+        "if its reader returns (ir, vi), give register_reader pair=True",
         "error: a.heat: larger than the limit of 0.0005 megapixels; --max-megapixels raises it",
     ]
     assert [note.subject for note in find_pairs(".").problems] == [Path("a.heat")]
@@ -141,7 +142,10 @@ def test_a_reader_may_take_some_files_of_a_known_format():
 @pytest.mark.parametrize(
     ("pair", "decode", "cause"),
     [
-        (False, lambda path: struct.unpack("<H", b""), "cannot be decoded: unpack requires"),
+        (False, lambda path: struct.unpack("<H", b""), "cannot be decoded: struct.error: unpack requires"),
+        (False, lambda path: {}["width"], "cannot be decoded: KeyError: 'width'"),
+        (False, lambda path: np.load("gains.npy"), r"FileNotFoundError: .*gains\.npy"),
+        (False, lambda path: (DEGREES, PHOTO), "not a tuple; .* pair=True"),
         (False, lambda path: None, "must be an array, not NoneType"),
         (False, lambda path: PHOTO.T, "expected a shape"),
         (False, lambda path: Picture(DEGREES, "kelvin"), "not 'kelvin'"),
@@ -157,6 +161,39 @@ def test_a_readers_mistake_is_named_with_the_file(pair, decode, cause):
     Path("a.bad").touch()
     with pytest.raises(InputError, match=rf"^a\.bad: .*{cause}"):
         read_registered("a.bad", None if pair else PHOTO)
+
+
+def test_a_folder_whose_reader_lacks_pair_is_told_of_it():
+    heat("set/a.heat")
+    with pytest.raises(InputError, match=r"no pairs found .* pair=True"):
+        find_pairs("set")
+
+
+def test_text_as_detect_is_refused_since_it_would_match_every_file():
+    with pytest.raises(InputError, match="detect must be bytes"):
+        register_reader(".toy", detect="TOY")
+
+
+@pytest.mark.parametrize("command", ["ir vi -o out", "ir vi -o out.mp4", "ir -o out", "ir/a.toy vi/a.png -o out.png"])
+def test_a_forgotten_plugin_is_named(capsys, command):
+    write_image("vi/a.png", PHOTO)
+    for name in ("a.toy", "a.txt", "b.txt", ".a.swp", ".b.swp"):
+        heat(f"ir/{name}")
+        Path("ir", name).write_text("7")
+    assert run("fuse", *command.split()) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert ".toy" in line and "--plugin" in line
+
+
+def test_a_plugin_may_follow_the_command():
+    Path("toy_camera.py").write_text(
+        "import numpy as np, pyfuse.io\n"
+        "pyfuse.io.register_reader('.toy')(lambda path: np.full((24, 32), int(path.read_text()), np.uint8))"
+    )
+    Path("a.toy").write_text("7")
+    write_image("a.png", np.zeros((24, 32), np.uint8))
+    assert run("fuse", "a.toy", "a.png", "-o", "out.png", "-m", "max", "--plugin", "toy_camera.py") == 0
+    assert_array_equal(load_visible("out.png").pixels, 7)
 
 
 @pytest.mark.parametrize("suffixes", [(), ("toy",), (".tar.gz",), (print,)])

@@ -13,8 +13,9 @@ from pyfuse.evaluation.detection.detector import Detector
 from pyfuse.evaluation.detection.labels import Size, read_labels, read_predictions
 from pyfuse.evaluation.detection.results import OutputFolder, Results, Settings
 from pyfuse.evaluation.detection.scoring import score
-from pyfuse.evaluation.methods import Specs, Track, Weights, nothing_left, parse_methods, to_uint8
+from pyfuse.evaluation.methods import Specs, Track, nothing_left, parse_methods, to_uint8
 from pyfuse.io import OutputGuard, Pair, Pairing, write_image
+from pyfuse.io.pairing import as_pairing
 from pyfuse.metrics import Region
 from pyfuse.metrics.reading import read_sources
 
@@ -28,7 +29,7 @@ class Experiment:
     that names YOLO's numbers, by default classes.txt. `detector` is a transformers model's name or folder, or else a
     mapping from each row's name to its saved predictions, whose numbers `detector_classes` names: "coco80", "coco91",
     "labels" or a file. `map` holds rules such as "van=car", which match a labelled class to one of the detector's.
-    `methods`, `weights`, `options`, `device` and `track` are as for `pyfuse.evaluation.compare`.
+    `pairing`, `methods`, `weights`, `options`, `device` and `track` are as for `pyfuse.evaluation.compare`.
 
     Every input that can be is checked here, so that a long run does not end in a bad label.
 
@@ -47,12 +48,12 @@ class Experiment:
 
     def __init__(
         self,
-        pairing: Pairing,
+        pairing: Pairing | str | os.PathLike[str],
         labels: str | os.PathLike[str],
         detector: str | Mapping[str, str | os.PathLike[str]],
         methods: Specs = (),
         *,
-        weights: Weights = (),
+        weights: Specs = (),
         options: PairOptions | None = None,
         classes: str | None = None,
         detector_classes: str | None = None,
@@ -64,6 +65,7 @@ class Experiment:
         self._failed: dict[str, Note] = {}
         self._regions: dict[str, Region] = {}
         self._masked: list[str] = []
+        pairing = as_pairing(pairing, self._options.thermal_alpha)
         sizes = self._measure(pairing.pairs)
         self._labels = read_labels(Path(labels), sizes, classes)
         self._unlabelled = [pair.name for pair in sizes if pair not in self._labels.boxes]
