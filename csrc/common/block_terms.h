@@ -34,7 +34,7 @@ struct Mix {
 
   PYFUSE_SHARED T value() const { return unclamped() > 1.f ? T{} + 1.f : relu(unclamped()); }
 
-  // The gradient in each member. As in torch, the clamp passes it at exactly 0 and 1.
+  // The gradient in each member. The clamp passes it at exactly 0 and 1.
   PYFUSE_SHARED Mix gradients(T grad) const {
     const T passed = unclamped() > 1.f ? T{} : unclamped() < 0.f ? T{} : grad;
     return {

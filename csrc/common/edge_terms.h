@@ -1,4 +1,4 @@
-// The losses over 3x3 derivative filters, at one pixel. pyfuse/ops/edge_loss.py has their definitions.
+// The losses over 3x3 derivative filters, at one pixel. pyfuse/ops/loss_terms.py has their definitions.
 #pragma once
 
 #include "common/ops.h"

@@ -1,4 +1,4 @@
-// Saliency and the intensity loss, at one pixel. pyfuse/ops/saliency.py has their definitions.
+// Saliency and the intensity loss, at one pixel. pyfuse/ops/loss_terms.py has their definitions.
 #pragma once
 
 #include "common/ops.h"
