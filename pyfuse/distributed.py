@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self
@@ -176,6 +176,7 @@ def join_cluster(device: "torch.device | str" = "cpu") -> Iterator[Cluster]:
     """Uses the caller's process group if there is one, and else makes one when torchrun started this process.
 
     `device` chooses the backend of a new group. The CPU's, gloo, serves any job that shares only Python objects.
+    Within any group, a GPU is made the current device, which is where NCCL puts the objects that it shares.
 
     >>> from pyfuse.distributed import join_cluster
     >>> with join_cluster() as cluster:
@@ -187,16 +188,14 @@ def join_cluster(device: "torch.device | str" = "cpu") -> Iterator[Cluster]:
 
     device = torch.device(device)
     ours = dist.is_torchelastic_launched() and not dist.is_initialized()
-    if ours:
-        # DDP imports this later on, when its default arguments would keep the process group alive for ever. Gloo's
-        # threads would then outlive Python, and now and then abort a run that had finished.
-        import torch.distributed.nn
-
-        if device.type != "cpu":
-            torch.accelerator.set_device_index(device)
-        dist.init_process_group(dist.get_default_backend_for_device(device))
-    try:
-        yield Cluster(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else Cluster()
-    finally:
+    with ExitStack() as undo:
+        if device.type != "cpu" and (ours or dist.is_initialized()):
+            undo.enter_context(torch.accelerator.device_index(device.index))
         if ours:
-            dist.destroy_process_group()
+            # DDP imports this later on, when its default arguments would keep the process group alive for ever. Gloo's
+            # threads would then outlive Python, and now and then abort a run that had finished.
+            import torch.distributed.nn
+
+            dist.init_process_group(dist.get_default_backend_for_device(device))
+            undo.callback(dist.destroy_process_group)
+        yield Cluster(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else Cluster()

@@ -158,16 +158,20 @@ _GAN_ABLATIONS: dict[str, Settings] = {  # table 7
     "module3": {},
 }
 
+_ABLATIONS = {
+    **{f"bcmfifuse-{name}": overlaid(_BCMFIFUSE, changes) for name, changes in _BCMFIFUSE_ABLATIONS.items()},
+    **{f"gan-{name}": overlaid(_GAN, changes) for name, changes in _GAN_ABLATIONS.items()},
+}
+
 PRESETS: dict[str, Settings] = {
     "default": _DEFAULT,
     "lite": overlaid(_DEFAULT, {"options": {"shrink": 4}, "crop": 128, "batch": 6, "weights": {"vif": 0.8}}),
     "plain": {"weights": {"intensity": 20, "signed_detail": 50, "ssim": 1}, "augment": {"flip": 0.5}},
     "bcmfifuse-paper": _BCMFIFUSE,
-    **{f"bcmfifuse-{name}": overlaid(_BCMFIFUSE, changes) for name, changes in _BCMFIFUSE_ABLATIONS.items()},
     "gan-warm-up": _GAN_WARM_UP,
     "gan-luma": _LUMA_GAN,
     "gan-paper": _GAN,
-    **{f"gan-{name}": overlaid(_GAN, changes) for name, changes in _GAN_ABLATIONS.items()},
+    **_ABLATIONS,
 }
 """Named recipes. Each lists the settings in which it differs from the defaults.
 
@@ -178,24 +182,31 @@ PRESETS: dict[str, Settings] = {
 
 
 def load_config(
-    path: str | os.PathLike[str] | None, overrides: Settings, *, own_model: bool = False, own_loss: bool = False
+    path: str | os.PathLike[str] | None, overrides: Settings, *, model: str | None = None, own_loss: bool = False
 ) -> Config:
     """The chosen preset, changed by the TOML file at `path` and then by `overrides`.
 
-    A user's own model or loss removes what the preset says about pyfuse's.
+    `model` is the architecture of a model that the caller brings, or "" if it is not one of pyfuse's. Another network
+    than the preset's, or a user's own loss, removes what the preset says about pyfuse's.
     """
     changes = overlaid(_read(Path(path)) if path else {}, checked(overrides))
-    preset = PRESETS[changes.get("preset", "default")]
-    if own_model:
-        if "architecture" in changes:
-            raise InputError("model and architecture are both set; give one")
-        preset = preset | {"architecture": "", "options": {}}
-    if (preset | changes).get("architecture", "bcmfifuse") != "bcmfifuse":  # the default recipe serves any model
-        preset = overlaid(preset, {"weights": {"peaks": 0}})
+    name = changes.get("preset", "default")
+    preset = PRESETS[name]
+    if model is not None and "architecture" in changes:
+        raise InputError("model and architecture are both set; give one")
+    intended = preset.get("architecture", "bcmfifuse")
+    architecture = changes.get("architecture", intended) if model is None else model
+    own_model = model is not None or architecture not in MODEL_TERMS
+    if architecture != intended and own_model:
+        if name in _ABLATIONS:
+            raise InputError(f"the preset {name} is an ablation of {intended}, and applies to no other network")
+        preset = preset | {"architecture": architecture, "options": {}}
+    if architecture != "bcmfifuse":  # these terms need its layers
+        preset = overlaid(preset, {"weights": dict.fromkeys(MODEL_TERMS["bcmfifuse"] if own_model else ["peaks"], 0)})
     if own_loss:  # swapped, repainted or rescaled sources would change what it asks for
         preset = preset | {"weights": {}, "augment": {}, "zoom": 0}
     settings = overlaid(preset, changes)
-    _check_together(Config(**settings), own_model, own_loss)
+    _check_together(Config(**settings, given=frozenset(changes)), own_model, own_loss)
     for table in ("weights", "augment"):  # in a fixed order, since the order of a sum shows in its last bit
         keep_zeros = own_loss and table == "weights"  # there a term without an entry has weight 1
         settings[table] = {name: x for name, x in sorted(settings.get(table, {}).items()) if x or keep_zeros}
@@ -204,8 +215,11 @@ def load_config(
 
 def checked(settings: Settings) -> Settings:
     """Raises InputError for a setting that is wrong whatever the others are."""
-    for name in settings:
-        _check_name("setting", name, SETTINGS)
+    for key in settings:
+        _check_name("setting", key, SETTINGS)
+    if isinstance(name := settings.get("optimiser"), str) and name not in ("adam", "soap"):
+        remedy = "from Python it also takes any torch optimiser, as in optimiser=torch.optim.AdamW"
+        raise InputError(f"optimiser must be 'adam' or 'soap', not {name!r}", remedy=remedy)
     _check_name("preset", _validated(Config, settings).preset, PRESETS)
     if settings.get("steps") and settings.get("epochs"):
         raise InputError("steps and epochs are both set; give one")
@@ -225,7 +239,7 @@ def _read(path: Path) -> Settings:
 
 
 def _check_together(config: Config, own_model: bool, own_loss: bool) -> None:
-    if not own_model:
+    if config.architecture or "architecture" in config.given:
         _check_name("architecture", config.architecture, ARCHITECTURES)
     if config.architecture in MODEL_TERMS:  # the options of other models are checked as they are built
         parameters = inspect.signature(ARCHITECTURES[config.architecture]).parameters

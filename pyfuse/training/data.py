@@ -4,7 +4,6 @@ import os
 import re
 import zlib
 from collections.abc import Sequence, Sized
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader, IterableDataset
 
 from pyfuse.errors import InputError
-from pyfuse.io import Pair, find_pairs
+from pyfuse.io import Pair, Pairing, find_pairs
 from pyfuse.training.config import Config
 
 SCENE_GAP = 20
@@ -37,13 +36,21 @@ class Split(NamedTuple):
 
 
 def split_data(data: Any, vi: str | os.PathLike[str] | None, validation: Any, config: Config) -> Split:
-    """`data` is a folder or a Dataset. Without `validation`, the end of a Dataset is held out."""
+    """`data` is a folder, a `Pairing` or a Dataset. Without `validation`, some of it is held out."""
     if isinstance(data, str | os.PathLike):
         if validation is not None:
             raise InputError("validation goes with a Dataset", remedy="beside folders, put the pairs in a val split")
         return split_pairs(data, vi, config.validation_pairs, config.thermal_alpha)
     if vi is not None:
-        raise InputError("a Dataset gives both pictures, so vi does not apply")
+        raise InputError("a Dataset or a Pairing gives both pictures, so vi does not apply")
+    if validation is not None and isinstance(validation, Pairing) != isinstance(data, Pairing):
+        raise InputError("data and validation must both be Pairings, or both Datasets")
+    if isinstance(data, Pairing):
+        if not data.pairs:
+            raise InputError("is empty", subject="data")
+        for folder in sorted({Path(file).parent for pair in data.pairs for file in (pair.ir, pair.vi)}):
+            _refuse_test_split(folder, 'find_pairs(..., split="train") leaves it out')
+        return _split(data, validation.pairs if validation else [], config.validation_pairs)
     items = _items("data", data)
     if validation is not None:
         return Split(items, _spread(_items("validation", validation), config.validation_pairs))
@@ -56,16 +63,25 @@ def split_pairs(
 ) -> Split:
     """Validates on the data set's own split, or else on held-out scenes."""
     for folder in filter(None, (data, vi)):
-        # Three levels reach from test/msrs/ir up to the split; a folder above them is no part of the data set.
-        if {"test", "testing"} & {part.lower() for part in Path(folder).resolve().parts[-3:]}:
-            remedy = "rename the folder if it is not"
-            raise InputError("lies in a test split, which is for reporting", subject=folder, remedy=remedy)
+        _refuse_test_split(folder, "rename the folder if it is not")
     find = partial(find_pairs, data, vi, thermal_alpha=thermal_alpha)
     found = find(split="train")
-    training, held_out = found.pairs, []
-    with suppress(InputError):  # most data sets have no validation split
-        known = set(training)
-        held_out = [pair for pair in find(split="val").pairs if pair not in known]
+    try:
+        validation = find(split="val").pairs
+    except InputError:  # most data sets have no validation split
+        validation = []
+    known = set(found.pairs)
+    return _split(found, [pair for pair in validation if pair not in known], validation_pairs)
+
+
+def _refuse_test_split(folder: str | os.PathLike[str], remedy: str) -> None:
+    # Three levels reach from test/msrs/ir up to the split; a folder above them is no part of the data set.
+    if {"test", "testing"} & {part.lower() for part in Path(folder).resolve().parts[-3:]}:
+        raise InputError("lies in a test split, which is for reporting", subject=folder, remedy=remedy)
+
+
+def _split(found: Pairing, held_out: list[Pair], validation_pairs: int) -> Split:
+    training = found.pairs
     if not held_out:
         held_out = hold_out(training, validation_pairs)
         training = sorted(set(training) - set(held_out))

@@ -5,6 +5,7 @@ unweighted, and a step makes `repeats` updates of it.
 """
 
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -17,9 +18,10 @@ from pyfuse.devices import upload
 from pyfuse.errors import InputError
 from pyfuse.losses import adversarial_loss, discriminator_loss, reconstruction_loss, triplet_loss
 from pyfuse.metrics.perceptual import SMALLEST_VIF_SIDE
-from pyfuse.models import BCMFIFuse, Discriminator, spec_of, split_output
+from pyfuse.models import BCMFIFuse, Discriminator, TwoBranchGenerator, spec_of, split_output
 from pyfuse.nn import FR
 from pyfuse.ops.ssim import WINDOW
+from pyfuse.torch_private import unwrap
 from pyfuse.training.augment import Batch
 from pyfuse.training.config import Config
 from pyfuse.training.terms import IMAGE_TERMS, MODEL_TERMS, Terms, image_terms
@@ -29,6 +31,12 @@ Loss = Callable[..., Tensor | Terms]
 _LABEL_RANGES = ((0.6, 1.1), (0.7, 1.2), (0.0, 0.3))  # d1 for infrared, d2 for visible, d3 for fused
 _SMALLEST_SIDES = {"adversarial": Discriminator.smallest_side, "vif": SMALLEST_VIF_SIDE, "ssim": WINDOW, "contrast": 3}
 _LOG_COLUMNS = ("step", "loss", "gradient_norm", "learning_rate", "seconds")
+_TOTAL = re.compile(r"loss|(loss\W?_?)?(total|sum|all|overall)(\W?_?loss)?", re.I)
+_ROLES = (  # the words in a parameter's name that show which image it wants
+    {"fused", "fusion", "fuse", "f", "generate", "generated", "output", "out", "pred", "prediction", "result"},
+    {"ir", "inf", "infrared", "thermal"},
+    {"vi", "vis", "visible", "rgb"},
+)
 
 
 class DiscriminatorObjective(nn.Module):
@@ -38,11 +46,12 @@ class DiscriminatorObjective(nn.Module):
         super().__init__()
         self.discriminator = Discriminator(channels=spec_of(generator).channels)
         self.visible_only, self.repeats = config.discriminator == "visible", config.discriminator_steps
-        self._fuse = generator.__call__  # a method, so that the generator does not become a submodule
+        self._generator = (generator,)  # in a tuple, so that it does not become a submodule
 
     def forward(self, batch: Batch, seed: tuple[int, ...]) -> Terms:
         with torch.no_grad():
-            fused, _ = split_output(self._fuse(batch.ir, batch.vi))
+            (generator,) = self._generator
+            fused, _ = split_output(generator(*_inputs(generator, batch)))
         scores, (d1, d2, d3) = self._scores(fused, batch), random_labels(fused, seed)
         if self.visible_only:
             return {"discriminator": F.mse_loss(scores[0], d2) + F.mse_loss(scores[1], d3)}
@@ -73,11 +82,13 @@ class FusionObjective(nn.Module):
 
     repeats = 1
 
-    def __init__(self, model: Any, loss: Loss | None, config: Config, rival: DiscriminatorObjective | None) -> None:
+    def __init__(
+        self, model: Any, loss: Loss | None, config: Config, discriminator: DiscriminatorObjective | None
+    ) -> None:
         super().__init__()
         self.model, self.loss, self.weights = model, loss, config.weights
-        self._features = loss and _features_parameter(loss)
-        self._adversarial_term = rival.adversarial_term if rival else None
+        self._features = None if loss is None else _check_loss(loss)
+        self._adversarial_term = discriminator.adversarial_term if discriminator else None
         # Beside a user's loss, these names would mean terms of that loss.
         inner = [name for name in MODEL_TERMS["bcmfifuse"] if name in self.weights and loss is None]
         if inner and not isinstance(model, BCMFIFuse):
@@ -92,7 +103,7 @@ class FusionObjective(nn.Module):
             norms = (x.norm() for name, x in self.model.named_parameters() if name.endswith("peak.weight"))
             terms["peaks"] = sum(norms, batch.ir.new_zeros(()))
         if self.heads or "triplet" in self.weights:
-            fused, decoded, stages = self.model.trace(batch.ir, batch.vi)
+            fused, decoded, stages = self.model.trace(*_inputs(self.model, batch))
             terms |= image_terms(self.weights, fused, batch)
             if "triplet" in self.weights:
                 terms["triplet"] = triplet_loss(stages)
@@ -108,7 +119,7 @@ class FusionObjective(nn.Module):
 
     def score(self, batch: Batch) -> tuple[Tensor, Terms]:
         """The fused images, and the terms that validation reports."""
-        fused, features = split_output(self.model(batch.ir, batch.vi))
+        fused, features = split_output(self.model(*_inputs(self.model, batch)))
         if fused.shape != batch.vi.shape:
             cause = f"the model returned {tuple(fused.shape)} for visible images of {tuple(batch.vi.shape)}"
             raise InputError(cause, remedy="they must agree, and fusion_spec = ModelSpec(channels=3) asks for RGB")
@@ -117,19 +128,59 @@ class FusionObjective(nn.Module):
         wanted = self._features
         if wanted and not features and wanted.default is wanted.empty:
             raise InputError(f"the loss takes {wanted.name}, but the model returns only its picture")
-        extra = {wanted.name: features} if wanted and features else {}
-        terms = _checked_terms(self.loss(fused.float(), batch.ir, batch.vi, **extra))
+        extra = {wanted.name: _in_float32(features)} if wanted and features else {}
+        # In half precision, a loss such as SSIM loses its variances to rounding. It too may write over its inputs.
+        with torch.autocast(fused.device.type, enabled=False):
+            images = fused.to(torch.float32, copy=True), batch.ir.clone(), batch.vi.clone()
+            terms = _checked_terms(self.loss(*images, **extra))
         others = [name for name in self.weights if name not in terms]
         if unknown := [name for name in others if name not in IMAGE_TERMS]:
             raise InputError(f"unknown loss term {unknown[0]!r}; choose from {', '.join(terms | IMAGE_TERMS)}")
         return fused, terms | image_terms(filter(self.weights.get, others), fused, batch)
 
 
-def _features_parameter(loss: Loss) -> inspect.Parameter | None:
-    """A fourth parameter with a default is an option, like `detail_loss`'s `signed`, unless it is called features."""
-    parameters = list(inspect.signature(loss.forward if isinstance(loss, nn.Module) else loss).parameters.values())
-    named = [p for p in parameters[3:] if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-    return next((p for p in named if p.name == "features" or p.default is p.empty), None)
+def _inputs(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+    """A user's model gets copies: it may write over them, as in `ir -= 0.5`, and the loss needs them as they were."""
+    if type(model) in (BCMFIFuse, TwoBranchGenerator):
+        return batch.ir, batch.vi
+    return batch.ir.clone(), batch.vi.clone()
+
+
+def _in_float32(features: Any) -> Any:
+    """Converts the half-precision tensors, also within lists, tuples and dicts."""
+    if isinstance(features, Tensor):
+        return features.float() if features.dtype in (torch.float16, torch.bfloat16) else features
+    if isinstance(features, dict):
+        return {name: _in_float32(x) for name, x in features.items()}
+    if isinstance(features, list | tuple):
+        return getattr(features, "_make", type(features))([_in_float32(x) for x in features])
+    return features
+
+
+def _check_loss(loss: Loss) -> inspect.Parameter | None:
+    """Refuses a loss that cannot take `(fused, ir, vi)` in that order. Returns its parameter for features, if any.
+
+    A fourth parameter with a default is an option, like `detail_loss`'s `signed`, unless it is called features.
+    """
+    try:
+        signature = inspect.signature(unwrap(loss).forward if isinstance(loss, nn.Module) else loss)
+    except ValueError:  # a builtin, or TorchScript's, has no signature
+        return None
+    named = [p for p in list(signature.parameters.values())[3:] if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    features = next((p for p in named if p.name == "features" or p.default is p.empty), None)
+    try:
+        names = signature.bind("fused", "ir", "vi", **({features.name: ()} if features else {})).arguments
+        fits = True
+        for name, expected in zip(names, _ROLES, strict=False):
+            words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}
+            fits &= bool(words & expected) or not any(words & role for role in _ROLES)
+    except TypeError:
+        fits = False
+    if not fits:
+        found = ", ".join(signature.parameters)
+        cause = f"a loss must take (fused, ir, vi) or (fused, ir, vi, features), not ({found})"
+        raise InputError(cause, remedy="wrap it in a function that does")
+    return features
 
 
 def _checked_terms(result: Any) -> Terms:
@@ -138,16 +189,31 @@ def _checked_terms(result: Any) -> Terms:
         if not isinstance(term, Tensor) or term.numel() != 1:
             got = f"shape {tuple(term.shape)}" if isinstance(term, Tensor) else f"a {type(term).__name__}"
             raise InputError(f"a loss must return a tensor of one number or a dict of those, but {name} has {got}")
-        if name in _LOG_COLUMNS or not isinstance(name, str):
+        if not isinstance(name, str) or name in _LOG_COLUMNS or (len(terms) > 1 and _TOTAL.fullmatch(name)):
             raise InputError(f"a term cannot be called {name!r}", remedy="the terms are summed, so leave out any total")
     return {name: term.float().reshape(()) for name, term in terms.items()}
 
 
 def objectives_for(model: nn.Module, loss: Loss | None, config: Config) -> list[Any]:
     """In the order of their updates within a step. The model's own comes last. New networks draw from torch's seed."""
-    rival = DiscriminatorObjective(model, config) if loss is None and "adversarial" in config.weights else None
-    objective = FusionObjective(model, loss, config, rival)
-    return [rival, objective] if rival else [objective]
+    discriminator = DiscriminatorObjective(model, config) if loss is None and "adversarial" in config.weights else None
+    objective = FusionObjective(model, loss, config, discriminator)
+    _check_state(objective)
+    return [discriminator, objective] if discriminator else [objective]
+
+
+def _check_state(objective: nn.Module) -> None:
+    """Refuses now what would otherwise fail at the first update or the first checkpoint."""
+    for name, x in objective.state_dict(keep_vars=True).items():
+        if nn.parameter.is_lazy(x):
+            remedy = "call the module once before training, or give the layer its number of inputs"
+            raise InputError("belongs to a lazy layer, and has no shape yet", subject=name, remedy=remedy)
+        if not isinstance(x, Tensor):
+            cause = f"is a {type(x).__name__}, but a checkpoint holds only tensors"
+            raise InputError(cause, subject=name, remedy="let get_extra_state return a tensor")
+        if x.layout != torch.strided or x.dtype == torch.complex128:
+            remedy = "register it as a buffer with persistent=False"
+            raise InputError("is sparse or complex128, which a checkpoint cannot hold", subject=name, remedy=remedy)
 
 
 def check_side(side: int, config: Config) -> None:

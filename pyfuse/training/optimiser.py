@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
+from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -54,6 +55,10 @@ def make_optimisation(
     networks = nn.ModuleList(network for name, network in objective.named_children() if name != "loss")
     if not any(x.requires_grad for x in networks.parameters()):
         raise InputError("the model has no parameters to train")
+    real_only = source in (None, Soap) or isinstance(source, Soap) or config.precision == "float16"
+    if real_only and any(x.is_complex() and x.requires_grad for x in networks.parameters()):
+        remedy = "from Python, optimiser=torch.optim.AdamW trains them in float32 or bfloat16"
+        raise InputError("the built-in optimisers and float16 cannot train complex parameters", remedy=remedy)
     undo.callback(_move, objective, source, next(networks.parameters()).device)
     _move(objective, source, device)
 
@@ -63,10 +68,10 @@ def make_optimisation(
             partial(source or _OPTIMISERS[config.optimiser], lr=config.learning_rate) if follows_recipe else source
         )
         optimiser = _made("optimiser", Optimizer, factory, [x for x in networks.parameters() if x.requires_grad])
-    groups = optimiser.param_groups
-    if not scheduled:
-        undo.callback(setattr, optimiser, "param_groups", [dict(group) for group in groups])
-    for group in groups:
+    # Left as a run leaves them, they would start the next one at the end of their schedule.
+    for lent in (optimiser, scheduler) if scheduled else (optimiser,):
+        undo.callback(lent.load_state_dict, deepcopy(lent.state_dict(), {id(x): x for x in (optimiser, scheduler)}))
+    for group in (groups := optimiser.param_groups):
         if "learning_rate" in config.given and group["lr"] == optimiser.defaults["lr"]:
             group["lr"] = config.learning_rate
     if scheduler is not None and not scheduled:

@@ -17,9 +17,10 @@ from pyfuse.errors import InputError
 from pyfuse.io import atomic_path, write_image
 from pyfuse.models.checkpoint import read_checkpoint
 from pyfuse.training.config import Config
+from pyfuse.training.fingerprint import CODE
 
 Record = dict[str, dict[str, Any]]
-"""The `settings`, fingerprints of the user's `code`, and checksums of the `training` and the `validation` pairs."""
+"""The `settings`, the fingerprint of the user's `code`, and checksums of the `training` and the `validation` pairs."""
 
 
 class RunFolder:
@@ -27,6 +28,7 @@ class RunFolder:
         self.path = path
         self.best, self.last = path / "best.safetensors", path / "last.safetensors"
         self._record = path / "run.json"
+        self._unsaved = path / ".unsaved"  # tells a run that never reached a checkpoint from one that lost it
 
     def checkpoint(self) -> tuple[dict[str, Any], dict[str, Tensor]] | None:
         """The notes and tensors to resume from, if there are any."""
@@ -46,13 +48,23 @@ class RunFolder:
         try:
             stored = json.loads(self._record.read_bytes())
             stored["settings"] = Config().recipe() | stored["settings"]  # a later release may know more settings
-            change = next(_changes({"code": {}} | stored, json.loads(json.dumps(record))), None)
+            parts = {part: stored[part] for part in ("settings", "training", "validation")}
+            change = next(_changes(parts | {"code": stored.get("code", {})}, json.loads(json.dumps(record))), None)
         except (ValueError, KeyError, TypeError) as error:
             raise InputError("is not the record of a training run", subject=self._record) from error
+        unsaved = self._unsaved.exists() and not self.last.exists()
+        # Release 0.1.0 recorded no code and left no such mark, but it saved at each validation.
+        saved = not unsaved if "code" in stored else (self.path / "validation.csv").exists()
+        if saved and not self.last.exists():
+            remedy = "put that file back, or choose a new folder"
+            raise InputError(f"holds a run whose {self.last.name} is gone", subject=self.path, remedy=remedy)
         # A run that failed before its first checkpoint has nothing to lose, and starts again once it is mended.
-        if change and (self.last.exists() or self.best.exists()):
-            remedy = "repeat its command, or choose a new folder"
+        if change and (not unsaved or self.best.exists()):
+            remedy = "repeat its command, or choose a new folder, where {init} can start from this run's weights"
             raise InputError(f"holds a run with {change}", subject=self.path, remedy=remedy)
+
+    def mark_saved(self) -> None:
+        self._unsaved.unlink(missing_ok=True)
 
     @contextmanager
     def claimed(self, record: Record) -> Iterator[None]:
@@ -66,8 +78,12 @@ class RunFolder:
             self.check(record)
             for half_written in (*self.path.glob(".pyfuse-*"), *self.path.glob("samples/.pyfuse-*")):
                 half_written.unlink()
-            with atomic_path(self._record) as temporary:
-                temporary.write_text(json.dumps(record, indent=1), encoding="utf-8")
+            if self.last.exists():
+                self.mark_saved()
+            else:
+                self._unsaved.touch()
+                with atomic_path(self._record) as temporary:
+                    temporary.write_text(json.dumps(record, indent=1), encoding="utf-8")
             yield
 
 
@@ -80,7 +96,9 @@ def _changes(stored: Record, record: Record) -> Iterator[str]:
             if part == "settings":
                 yield f"{key} = {json.dumps(old.get(key))}, not {json.dumps(new.get(key))}"
             elif part == "code":
-                yield f"another {key} ({old.get(key, 'built in')}, not {new.get(key, 'built in')})"
+                if key in old and key in new:
+                    changed = f"other code in {key.removeprefix(CODE)}"
+                    yield changed if key.startswith(CODE) else f"{key} = {old[key]}, not {new[key]}"
             else:
                 fate = "is new" if key not in old else "is missing" if key not in new else "has changed"
                 yield f"other data (the {part} pair {key!r} {fate})"

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from pyfuse.alignment import read_registered
+from pyfuse.alignment import read_overlap
 from pyfuse.devices import upload
 from pyfuse.errors import InputError
 from pyfuse.io import Pair, Picture, luma
@@ -85,12 +85,8 @@ class PairStore:
     def _read(self, index: int) -> np.ndarray:
         pair = self.pairs[index]
         ir_source, vi_source = (pair.ir, pair.vi) if isinstance(pair, Pair) else _sources(pair)
-        _, ir, vi, coverage = read_registered(ir_source, vi_source, self._options)
-        if coverage is not None:
-            inside = overlap(coverage > 0.999)
-            ir, vi = ir[inside], vi[inside]
-            if not ir.size:
-                raise InputError("does not overlap its visible picture", subject=self.subject(index))
+        overlap = read_overlap(ir_source, vi_source, self._options)
+        ir, vi = overlap.pair.ir[overlap.box], overlap.pair.vi[overlap.box]
         vi = to_unit(vi).clip(0, 1)
         if vi.ndim == 3 and self._channels == 1:
             vi = luma(vi)
@@ -118,18 +114,6 @@ def _sources(item: Item) -> list[Any]:
             source = Picture(np.moveaxis(source, 0, 2) if channels_first else source, name=f"{item.name}'s {side}")
         sources.append(source)
     return sources
-
-
-def overlap(covered: np.ndarray) -> tuple[slice, slice]:
-    """A large rectangle inside a convex (H, W) mask, found by trimming the least covered side until all are whole."""
-    top, left, (bottom, right) = 0, 0, covered.shape
-    while (part := covered[top:bottom, left:right]).size:
-        shares = [side.mean() for side in (part[0], part[-1], part[:, 0], part[:, -1])]
-        if min(shares) == 1:
-            break
-        worst = shares.index(min(shares))
-        top, bottom, left, right = top + (worst == 0), bottom - (worst == 1), left + (worst == 2), right - (worst == 3)
-    return slice(top, bottom), slice(left, right)
 
 
 def unpack(planes: np.ndarray, saliency_tables: np.ndarray, device: torch.device) -> Batch:

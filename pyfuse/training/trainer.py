@@ -1,18 +1,20 @@
 """Sets a run up, or picks it up where it stopped, and drives it to the end."""
 
+import inspect
 import os
 import shlex
 import time
+import zlib
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
+import torch.distributed as dist
 import torch.distributed.nn  # before the caller makes a process group, for the reason that `join_cluster` gives
 from rich.progress import Progress
 from torch import nn
@@ -22,29 +24,32 @@ from pyfuse.alignment import Warp
 from pyfuse.devices import choose_device
 from pyfuse.distributed import Cluster, join_cluster
 from pyfuse.errors import InputError
+from pyfuse.io import Pairing
 from pyfuse.models import ModelSource, build_model, load_weights, spec_of
 from pyfuse.models.checkpoint import origin_of, read_weights
 from pyfuse.models.registry import SHIPPED, shipped_path
 from pyfuse.models.spec import check_forward
+from pyfuse.torch_private import unwrap
 from pyfuse.training.config import SETTINGS, Config, load_config
 from pyfuse.training.data import Split, split_data
+from pyfuse.training.fingerprint import fingerprint
 from pyfuse.training.learner import Learner, set_training
 from pyfuse.training.objectives import Loss, check_side, objectives_for
 from pyfuse.training.optimiser import OptimiserSource, SchedulerSource, make_optimisation
-from pyfuse.training.repeatable import fingerprint, repeatable, seed_global_generators
+from pyfuse.training.repeatable import repeatable, seed_global_generators
 from pyfuse.training.run_folder import Logs, Record, RunFolder
 from pyfuse.training.sampler import Sampler
 from pyfuse.training.store import PairStore
+from pyfuse.training.terms import MODEL_TERMS
 from pyfuse.training.updater import NonFiniteError, Updater
 from pyfuse.user_code import import_object
 
 PathLike = str | os.PathLike[str]
-Pairs = Dataset[Any] | Sequence[tuple[Any, Any]]
+Pairs = Pairing | Dataset[Any] | Sequence[tuple[Any, Any]]
 Report = Callable[[str], object]
 
 _SHOWN_PROBLEMS = 5
-_FIRST_FINGERPRINTS: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
-"""By scheduler. Stepping one changes it and its optimiser, yet the same objects may come back to resume."""
+_EXPORTS = (".pt2", ".onnx")  # which `build_model` refuses
 
 
 class Trained(NamedTuple):
@@ -115,8 +120,8 @@ def train(
 ) -> Trained:
     """Trains a fusion model into the folder `output`. The same call again resumes it, bit for bit.
 
-    data, vi: a data set's folder, an infrared and a visible folder, or a Dataset of `(ir, vi)` tensors or arrays.
-        `validation` is a second Dataset; without it, some pairs are held out.
+    data, vi: a data set's folder, an infrared and a visible folder, what `pyfuse.io.find_pairs` found, or a Dataset
+        of `(ir, vi)` tensors or arrays. `validation` is a second of the last two; without it, some pairs are held out.
     model: any module with `forward(ir, vi)`, which is trained in place, or a source such as `"file.py:Class"`. It gets
         (N, 1, H, W) images on 0-1. Without it, the preset's `architecture` is built with `options`.
     loss: `loss(fused, ir, vi)` gives a tensor of one number, or a dict of such terms, which are summed. A fourth
@@ -125,7 +130,7 @@ def train(
     optimiser: "adam", "soap" or a class, which run at `learning_rate` on `schedule`; or an instance, or a function of
         the parameters, which keep their own rates unless those two are given.
     scheduler: an instance, or a function of the optimiser. It steps after each update, and `ReduceLROnPlateau` after
-        each validation.
+        each validation. Instances of both are given back in the state in which they came.
     config, preset: keywords override the TOML file `config`, which overrides the preset. None leaves a setting to them.
     init, weights: a file of weights or a shipped model to start from; and the weights of the loss's terms, by name.
     resize, crop, stride, zoom, augment: how pairs become crops. `crop=0` takes whole pictures.
@@ -155,9 +160,11 @@ def train(
         raise InputError("weights is the table of the loss's terms", remedy="a file to start from goes in {init}")
     given |= {name: str(given[name]) for name in ("init", "device") if isinstance(given.get(name), Path | torch.device)}
     own_optimiser = None if isinstance(optimiser, str | None) else given.pop("optimiser")
-    chosen = load_config(config, given, own_model=model is not None, own_loss=loss is not None)
+    chosen = load_config(config, given, model=_architecture_of(model), own_loss=loss is not None)
+    if not chosen.init and _holds_weights(model):
+        chosen = chosen.model_copy(update={"init": str(model)})
     split = split_data(data, vi, validation, chosen)
-    folder, where = RunFolder(Path(output)), choose_device(chosen.device)
+    folder, where = RunFolder(Path(output)), _device(chosen.device)
     with join_cluster(where) as cluster, repeatable(where), torch.enable_grad(), ExitStack() as undo:
         # Only the leader reports, and touches the folder.
         say = report if report and cluster.leads else lambda line: None
@@ -168,18 +175,19 @@ def train(
         network = _network(model, chosen, folder, cluster)
         torch.default_generator.manual_seed((2 * chosen.seed + 1) % 2**64)  # for FR heads and the discriminator
         function = cluster.on_every_rank(lambda: _loss_function(loss))
-        code = {"model": fingerprint(network)} if model is not None else {}
-        code |= {"loss": fingerprint(function)} if loss is not None else {}
         if not network.training:  # otherwise any layer in eval mode is so on purpose
             set_training(network, True, undo)
-        *rivals, objective = objectives_for(network, function, chosen)
-        updaters = [Updater(x, make_optimisation(x, chosen, where, undo), chosen, cluster) for x in rivals]
+        *discriminators, objective = objectives_for(network, function, chosen)
+        own_model = model is not None or chosen.architecture not in MODEL_TERMS
+        code = fingerprint({"model": network if own_model else None, "loss": function})
+        updaters = [Updater(x, make_optimisation(x, chosen, where, undo), chosen, cluster) for x in discriminators]
         own = make_optimisation(objective, chosen, where, undo, own_optimiser, scheduler)
         updaters.append(Updater(objective, own, chosen, cluster))
-        if own.scheduler:
-            code["optimiser or scheduler"] = _FIRST_FINGERPRINTS.setdefault(own.scheduler, fingerprint(own.scheduler))
-        elif own_optimiser is not None:
-            code["optimiser or scheduler"] = fingerprint(own.optimiser)
+        lent = own.optimiser if own_optimiser is not None or hasattr(scheduler, "optimizer") else None
+        schedule_used = own.scheduler or ("one-cycle" if own.cycled_rates else None)
+        code |= fingerprint({"optimiser": lent, "scheduler": schedule_used})
+        if chosen.init not in SHIPPED and Path(chosen.init).is_file():  # a resumed run can do without the file
+            code["the checksum of its first weights"] = f"{zlib.crc32(Path(chosen.init).read_bytes()):08x}"
         cluster.from_leader(lambda: folder.check({"code": code}))  # before the data, which can take minutes
 
         store = cluster.on_every_rank(lambda: _read(split, spec_of(network).channels, chosen, say, bars))
@@ -189,7 +197,7 @@ def train(
         sampler = Sampler(store, chosen)
         check_side(int(sampler.shape.min()), chosen)
         learner = Learner(updaters, sampler, chosen, cluster)
-        if code and learner.held_out:  # a user's code that fails on whole pictures should do so now
+        if (own_model or loss is not None) and learner.held_out:  # code that fails on whole pictures should do so now
             cluster.from_leader(lambda: learner.validate(learner.held_out[:1]))
 
         cluster.from_leader(lambda: undo.enter_context(folder.claimed(record | {"code": code})))
@@ -207,28 +215,65 @@ def train(
             kept = f"{folder.last} is the last good checkpoint" if folder.last.exists() else "nothing was saved"
             raise NonFiniteError(f"stopped at step {learner.step}: {error}; {kept}") from None
     trained = Trained(folder.best if learner.held_out else folder.last, folder.last)
-    source = shlex.quote(model) if isinstance(model, str) else f"FILE.py:{type(network).__name__}"
+    source = shlex.quote(model if isinstance(model, str) else _reference(type(unwrap(network))))
     flags = "--model" if architecture else f"--model {source} --weights"
-    say(f"Finished. Fuse with: pyfuse fuse IR VI -o OUT {flags} {trained.best}")
+    say(f"Finished. Fuse with: pyfuse fuse IR VI -o OUT {flags} {shlex.quote(str(trained.best))}")
     return trained
+
+
+def _device(name: str) -> torch.device:
+    device = choose_device(name)
+    # In a process group that torchrun did not start, only the caller knows which card is this rank's.
+    if device.type != "cpu" and ":" not in name and "LOCAL_RANK" not in os.environ and dist.is_initialized():
+        return torch.device(device.type, torch.accelerator.current_device_index())
+    return device
+
+
+def _holds_weights(source: Any) -> bool:
+    """Whether a model's source is a shipped model or a checkpoint."""
+    if not isinstance(source, str | os.PathLike):
+        return False
+    return source in SHIPPED or (Path(source).is_file() and Path(source).suffix.lower() not in (*_EXPORTS, ".py"))
+
+
+def _weights_path(name: str) -> Path:
+    return shipped_path(name) if name in SHIPPED else Path(name)
+
+
+def _architecture_of(source: Any) -> str | None:
+    """Which of pyfuse's networks a model is. It is "" for any other, and None if there is no model."""
+    if source is None:
+        return None
+    name = origin_of(source).architecture if isinstance(source, nn.Module) else ""
+    if _holds_weights(source):
+        name = read_weights(_weights_path(str(source)))[0].get("architecture")
+    return name if name in MODEL_TERMS else ""
+
+
+def _reference(kind: type) -> str:
+    """How `--model` names a class."""
+    with suppress(TypeError, OSError):  # a notebook's classes have no file
+        if (file := Path(inspect.getfile(kind))).is_file() and kind.__qualname__ == kind.__name__:
+            return f"{file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file}:{kind.__name__}"
+    return f"FILE.py:{kind.__name__}"
 
 
 def _network(source: Any, config: Config, folder: RunFolder, cluster: Cluster) -> nn.Module:
     """Only the leader loads first weights, which DDP sends on. A resumed run gets its own later, and needs none."""
     named = isinstance(source, str | os.PathLike)
-    init = config.init or (str(source) if named and (source in SHIPPED or Path(source).is_file()) else "")
-    path = shipped_path(init) if init in SHIPPED else Path(init)
+    init, path = config.init, _weights_path(config.init)
     resuming = cluster.from_leader(folder.last.exists)
     if isinstance(source, nn.Module):
-        if config.options:
+        if config.options and not config.architecture:
             raise InputError("options are for building a model, and this one is already built")
+        _check_options(origin_of(source).options, config, "model")
         model = source.module if isinstance(source, nn.parallel.DistributedDataParallel) else source
         check_forward(model)
     elif named or source is None:
         options = config.options
         if resuming:
             options = cluster.from_leader(lambda: read_weights(folder.last)[0].get("options", {})) | options
-        elif init and path.suffix not in (".pt2", ".onnx"):  # which `build_model` refuses
+        elif init and path.suffix not in _EXPORTS:
             options = cluster.from_leader(lambda: _options_of(path, config))
         seed_global_generators((config.seed,))
         torch.default_generator.manual_seed(2 * config.seed % 2**64)
@@ -247,11 +292,17 @@ def _options_of(init: Path, config: Config) -> dict[str, Any]:
     header = read_weights(init)[0]
     if config.architecture and (stored := header.get("architecture")) not in (None, config.architecture):
         raise InputError(f"is a {stored} model, but the preset trains {config.architecture}", subject=init)
-    options = header.get("options", {})
+    _check_options(options := header.get("options", {}), config, init)
+    return options | config.options
+
+
+def _check_options(options: dict[str, Any], config: Config, subject: PathLike) -> None:
     for name, value in config.options.items():
         if options.get(name, value) != value:
-            raise InputError(f"has {name} = {options[name]}, but options.{name} is {value}", subject=init)
-    return options | config.options
+            remedy = "leave out {model} and {init} to train that network from the start"
+            raise InputError(
+                f"has {name} = {options[name]}, but options.{name} is {value}", subject=subject, remedy=remedy
+            )
 
 
 def _loss_function(loss: Any) -> Loss | None:
@@ -290,6 +341,10 @@ def _take_steps(learner: Learner, folder: RunFolder, say: Report, bars: Progress
             learner.save(folder.best, resumable=False)
         return values["loss"]
 
+    def save() -> None:
+        learner.save(folder.last, resumable=True)
+        folder.mark_saved()
+
     bar = bars.add_task("Training", total=learner.steps, completed=learner.step)
     first_step, earlier_seconds, started, unlogged = learner.step, learner.seconds, time.monotonic(), []
     for values in undo.enter_context(closing(learner.run())):
@@ -309,7 +364,7 @@ def _take_steps(learner: Learner, folder: RunFolder, say: Report, bars: Progress
             if learner.plateau:
                 learner.plateau.step(loss)
         if saving:  # last: a run killed before it repeats everything above, and writes the same again
-            cluster.from_leader(lambda: learner.save(folder.last, resumable=True))
+            cluster.from_leader(save)
             left = timedelta(seconds=round((time.monotonic() - started) / (step - first_step) * (learner.steps - step)))
             say(f"step {step}/{learner.steps}  loss {means['loss']:.4f}{remark}  {left} left")
         bars.update(bar, advance=1, description=f"Training, loss {values['loss']:.4f}")

@@ -35,6 +35,18 @@ def check_finite(values: dict[str, float], what: str) -> None:
             raise NonFiniteError(f"the {name} {what} is {value}")
 
 
+def _refuse_reentrant_checkpoints(terms: Terms) -> None:
+    """They cannot serve a backward pass for chosen parameters, nor DDP's search for unused ones."""
+    nodes, seen = [term.grad_fn for term in terms.values()], set()
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            if node.name() == "CheckpointFunctionBackward":
+                remedy = "pass use_reentrant=False to torch.utils.checkpoint"
+                raise InputError("reentrant activation checkpointing cannot be trained here", remedy=remedy)
+            seen.add(node)
+            nodes += [earlier for earlier, _ in node.next_functions]
+
+
 class Updater:
     def __init__(self, objective: Any, optimisation: Optimisation, config: Config, cluster: Cluster) -> None:
         self.objective, self._config, self._cluster = objective, config, cluster
@@ -59,7 +71,7 @@ class Updater:
         check_finite(terms, "term")
         # With float16, overflow is how the scaler finds its scale: it skips the step and halves, down to 1.
         if not math.isfinite(norm) and self.scaler.get_scale() <= 1:
-            raise NonFiniteError(f"the gradient of the {self._culprits(draws)} term is not finite")
+            raise NonFiniteError(f"the gradient of the {self._non_finite_terms(draws)} term is not finite")
         for group, highest in zip(self.optimiser.param_groups, self._cycled_rates, strict=False):
             group["lr"] = highest * one_cycle(step, steps)
         rate = float(self.optimiser.param_groups[0]["lr"] or 0)
@@ -93,6 +105,7 @@ class Updater:
         with nullcontext() if precision == "float32" else torch.autocast(self._device.type, getattr(torch, precision)):
             terms = objective(*draw)
         if not self._names:
+            _refuse_reentrant_checkpoints(terms)
             self._names = list(terms)
             self._weights = upload(torch.tensor([self._config.weights.get(x, 1.0) for x in terms]), self._device)
         if terms.keys() != set(self._names):
@@ -110,14 +123,14 @@ class Updater:
             scale_each_(grads, (self._config.clip / norm).clamp(max=1))
         return norm
 
-    def _culprits(self, draws: list[Draw]) -> str:
-        """Differentiates the terms one at a time, to name those that spoil the gradient."""
-        spoilt = torch.zeros_like(self._weights)
+    def _non_finite_terms(self, draws: list[Draw]) -> str:
+        """Differentiates the terms one at a time, to name those whose gradient is not finite."""
+        failures = torch.zeros_like(self._weights)
         for draw in draws:
             for index, name in enumerate(self._names):
                 term = self._terms(self.objective, draw)[name].float() * self._weights[index]
                 if term.requires_grad:
                     grads = torch.autograd.grad(term, self.parameters, materialize_grads=True)
-                    spoilt[index] += ~torch.cat([x.flatten() for x in grads]).norm().isfinite()
-        names = [name for name, count in zip(self._names, self._cluster.mean(spoilt), strict=True) if count]
+                    failures[index] += ~torch.cat([x.flatten() for x in grads]).norm().isfinite()
+        names = [name for name, count in zip(self._names, self._cluster.mean(failures), strict=True) if count]
         return " and the ".join(names) or "total"

@@ -11,7 +11,7 @@ from pyfuse.losses import saliency
 from pyfuse.training.config import load_config
 from pyfuse.training.data import split_data
 from pyfuse.training.sampler import Place, Sampler
-from pyfuse.training.store import PairStore, overlap
+from pyfuse.training.store import PairStore
 
 
 def sampler_of(root, channels=1, **settings):
@@ -136,8 +136,10 @@ def test_only_the_overlap_is_trained_on(tmp_path):
     assert planes[0].min() == 65535
 
 
-def test_the_overlap_of_a_turned_picture_is_large_and_wholly_covered():
-    covered = np.array(Image.new("1", (200, 150), 1).rotate(8, translate=(20, -10)))
-    inside = covered[overlap(covered)]
-    assert inside.all()
-    assert inside.size > 0.75 * covered.sum()
+def test_a_border_without_data_is_not_trained_on(tmp_path):
+    degrees = np.tile(np.linspace(20, 30, 48, dtype=np.float32), (40, 1))
+    degrees[:, :20] = degrees[9, 30] = np.nan  # a border, and a dead pixel
+    Image.fromarray(degrees).save(tmp_path / "IR1.tif")
+    Image.fromarray(np.tile(np.arange(48, dtype=np.uint8), (40, 1))).save(tmp_path / "VIS1.png")
+    planes, _ = sampler_of(tmp_path)[1][0]
+    assert np.array_equal(planes[1], np.tile(np.arange(20, 48) * 257, (40, 1)))

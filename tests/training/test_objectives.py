@@ -79,7 +79,7 @@ def test_the_discriminator_sees_every_kind_in_one_batch_with_its_own_label(monke
         return torch.cat([torch.zeros(len(images) - 2), torch.full((2,), 0.5)])
 
     monkeypatch.setattr(Discriminator, "forward", score)
-    _, model, (rival, generator) = built(preset)
+    _, model, (discriminator, generator) = built(preset)
     ir, vi = torch.rand(2, 1, 8, 8), torch.rand(2, 3, 8, 8)
     batch = Batch(ir, vi, ir, vi)
     drawn = random_labels(torch.empty(4000), (0,))
@@ -88,7 +88,7 @@ def test_the_discriminator_sees_every_kind_in_one_batch_with_its_own_label(monke
     )
     labels = torch.tensor([[0.85], [0.95], [0.15]]).expand(3, 2)
     monkeypatch.setattr("pyfuse.training.objectives.random_labels", lambda *_: labels)
-    assert rival(batch, (0,))["discriminator"].item() == pytest.approx(judged)
+    assert discriminator(batch, (0,))["discriminator"].item() == pytest.approx(judged)
     assert generator(batch, (0,))["adversarial"].item() == pytest.approx(misjudged)
     kinds = [vi, model(ir, vi)] if preset == "gan-none" else [ir.expand_as(vi), vi, model(ir, vi)]
     torch.testing.assert_close(seen, [torch.cat(kinds)] * 2)
@@ -113,7 +113,7 @@ def test_each_step_updates_the_discriminator_n_times_and_then_the_generator(
 
 
 def test_the_generators_loss_leaves_the_discriminator_alone():
-    config, _, (rival, generator) = built("gan-luma")
+    config, _, (discriminator, generator) = built("gan-luma")
     updater = updater_of(generator, config)
     updater.update([Draw(Batch(*torch.rand(4, 1, 1, 136, 136)), (0,))], 1, 1)
-    assert all(parameter.grad is None for parameter in rival.parameters())
+    assert all(parameter.grad is None for parameter in discriminator.parameters())

@@ -1,6 +1,7 @@
 """Training a user's own model, loss, optimiser, scheduler and Dataset."""
 
 import io
+import shlex
 from copy import deepcopy
 from functools import partial
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 from torch import nn, optim
 from torch.optim import lr_scheduler as schedulers
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import pyfuse
@@ -118,6 +120,106 @@ def test_the_same_objects_may_come_back_to_resume(scheduled, train, tensor_bytes
     assert tensor_bytes(train("stopped", **same).last) == tensor_bytes(train("whole", **objects()).last)
 
 
+def test_lent_objects_start_each_run_at_the_start_of_their_schedule(train, tmp_path, table):
+    net, calls = Net(), []
+    optimiser = optim.Adam(net.parameters(), 0.01)
+    same = {"model": net, "scheduler": schedulers.CosineAnnealingLR(optimiser, 6), "validation_pairs": 0}
+
+    def loss(fused, ir, vi):
+        calls.append(None)
+        if len(calls) == 4:
+            raise KeyboardInterrupt
+        return l1(fused, ir, vi)
+
+    with pytest.raises(KeyboardInterrupt):
+        train("stopped", loss=loss, **same)
+    for name in ("stopped", "second"):
+        train(name, loss=loss, **same)
+        rates = [row["learning_rate"] for row in table(tmp_path / name / "train.csv")]
+        assert rates == pytest.approx(0.005 * (1 + np.cos(np.arange(6) * np.pi / 6)))
+    assert (optimiser.param_groups[0]["lr"], optimiser.state) == (0.01, {})
+
+
+class Centring(Net):
+    def forward(self, ir, vi):
+        self.output = super().forward(ir.sub_(0.5), vi.sub_(0.5))
+        return self.output
+
+
+class Copying(Centring):
+    def forward(self, ir, vi):
+        return super().forward(ir.clone(), vi.clone())
+
+
+@pytest.mark.parametrize(
+    "settings", [{"loss": l1}, {"loss": None, "preset": "gan-luma", "crop": 130, "steps": 1}], ids=["own", "gan"]
+)
+def test_a_model_may_write_over_its_inputs_and_keep_its_output(settings, train, large_pairs, tensor_bytes):
+    results = []
+    for kind in (Centring, Copying):
+        torch.manual_seed(0)
+        net = kind()
+        for _ in range(2):
+            run = train(kind.__name__, large_pairs, model=net, **settings)
+        results.append(tensor_bytes(run.last))
+    assert results[0] == results[1]
+
+
+def test_a_loss_may_write_over_its_inputs(train, tensor_bytes):
+    losses = (lambda *images: l1(*(x.mul_(255) for x in images)), lambda *images: l1(*(x * 255 for x in images)))
+    runs = (train(str(n), model=seeded_net(), loss=loss, weights={"ssim": 9}) for n, loss in enumerate(losses))
+    assert tensor_bytes(next(runs).last) == tensor_bytes(next(runs).last)
+
+
+def test_a_users_loss_runs_in_float32_under_mixed_precision(train, autocast_device):
+    seen = set()
+
+    class Nested(Net):
+        def forward(self, ir, vi):
+            fused, features = super().forward(ir, vi)
+            return fused, {"maps": [features], "signs": features > 0}
+
+    def loss(fused, ir, vi, features):
+        seen.add((fused.dtype, (ir @ vi).dtype, features[0]["maps"][0].dtype, features[0]["signs"].dtype))
+        return fused.mean()
+
+    train(model=Nested(), loss=loss, precision="bfloat16", device=autocast_device, validation_pairs=0, steps=1)
+    assert seen == {(torch.float32, torch.float32, torch.float32, torch.bool)}
+
+
+@pytest.mark.parametrize(
+    ("preset", "terms"),
+    [
+        ("bcmfifuse-paper", {"intensity", "detail", "ssim"}),
+        ("gan-paper", {"traditional", "content", "adversarial", "discriminator"}),
+    ],
+)
+def test_a_preset_gives_the_terms_that_any_network_can_take(preset, terms, train, large_pairs, tmp_path, table):
+    train(data=large_pairs, loss=None, preset=preset, crop=130, steps=1, validation_pairs=0)
+    assert table(tmp_path / "run/train.csv")[0].keys() - {"step", "loss", "gradient_norm", "learning_rate"} == terms
+
+
+def test_a_torch_optimiser_trains_complex_parameters(train):
+    class Rotating(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = nn.Parameter(torch.tensor(0j))
+
+        def forward(self, ir, vi):
+            return (self.gain * ir * 1j).real
+
+    for net in (Rotating(), Rotating()):  # the second gets its value from the checkpoint
+        train(model=net, loss=l1, optimiser=optim.Adam, learning_rate=0.1, schedule="constant")
+        assert net.gain.item() == pytest.approx(-0.6j, abs=0.01)
+
+
+def test_the_closing_hint_names_the_file_of_the_class(train):
+    lines = []
+    train(steps=1, report=lines.append)
+    source, _, weights = shlex.split(lines[-1])[-3:]
+    assert type(pyfuse.load_model(source, weights)).__name__ == "Net"
+
+
 def test_worker_processes_give_the_same_batches(train, tensor_bytes):
     alone, helped = (train(str(len(more)), model=seeded_net(), **more).last for more in ({}, {"workers": 1}))
     assert tensor_bytes(alone) == tensor_bytes(helped)
@@ -149,18 +251,19 @@ def test_a_run_is_not_continued_with_other_code(train):
     }
     train(steps=1, **first)
     train(steps=1, **first | {"loss": scaled(2)})
-    for name, other in [
-        ("model", Net(width=5)),
-        ("model", Net(dropout=0.3)),
-        ("loss", scaled(3)),
-        ("loss", lambda fused, ir, vi: l1(fused, vi, ir)),
-        ("optimiser", partial(optim.SGD, lr=0.2)),
-        ("optimiser", partial(optim.Adam, lr=0.1)),
-        ("scheduler", partial(schedulers.StepLR, step_size=3)),
-        ("scheduler", None),
+    for name, other, difference in [
+        ("model", Net(width=5), "model.channels = 4, not 5"),
+        ("model", Net(dropout=0.3), r"model.stem.2.p = 0.2, not 0.3"),
+        ("loss", scaled(3), "loss.factor = 2, not 3"),
+        ("loss", l1, "loss = <lambda>, not l1"),
+        ("optimiser", partial(optim.SGD, lr=0.2), "optimiser.lr = 0.1, not 0.2"),
+        ("optimiser", partial(optim.Adam, lr=0.1), "optimiser = SGD, not Adam"),
+        ("scheduler", partial(schedulers.StepLR, step_size=3), "scheduler.step_size = 2, not 3"),
+        ("scheduler", None, "scheduler = StepLR, not None"),
+        ("steps", 2, "steps = 1, not 2; .* init can start from this run's weights"),
     ]:
-        with pytest.raises(InputError, match=f"holds a run with another (optimiser or )?{name}"):
-            train(steps=1, **first | {name: other})
+        with pytest.raises(InputError, match=f"holds a run with {difference}"):
+            train(**{"steps": 1} | first | {name: other})
     with pytest.raises(InputError, match="holds a run with other data"):
         train(steps=1, data=[Noisy()[0]] * 10, **first)
 
@@ -244,6 +347,22 @@ class Cropping(Net):
         return super().forward(ir, vi)[0][..., 1:, 1:]
 
 
+class Reentrant(Net):
+    def forward(self, ir, vi):
+        return checkpoint(self.head, super().forward(ir, vi)[1], use_reentrant=True)
+
+
+class Versioned(Net):
+    def get_extra_state(self):
+        return {"version": 1}
+
+
+def net_with(part):
+    net = Net()
+    net.part = part
+    return net
+
+
 GREY = torch.zeros(16, 16)
 
 
@@ -252,6 +371,20 @@ GREY = torch.zeros(16, 16)
     [
         ({"loss": lambda fused, ir, vi: fused - ir}, r"a tensor of one number.*shape \(1, 1, 20, 24\)"),
         ({"loss": lambda fused, ir, vi: {"loss": fused.mean(), "part": fused.mean()}}, "leave out any total"),
+        ({"loss": lambda fused, ir, vi: {"Total_loss": fused.mean(), "part": fused.mean()}}, "leave out any total"),
+        ({"loss": lambda fused, ir, vi: {"total": fused.mean(), "part": fused.mean()}}, "leave out any total"),
+        ({"loss": lambda ir, vi, fused: 0}, r"must take \(fused, ir, vi\) .* not \(ir, vi, fused\)"),
+        ({"loss": lambda image_vis, image_ir, generate_img: 0}, r"not \(image_vis, image_ir, generate_img\)"),
+        ({"loss": lambda y, imgVI, imgIR: 0}, r"not \(y, imgVI, imgIR\)"),
+        ({"loss": lambda a, b, fusion: 0}, r"not \(a, b, fusion\)"),
+        ({"loss": lambda fused, ir, vi, base, detail: 0}, r"not \(fused, ir, vi, base, detail\)"),
+        ({"loss": nn.L1Loss()}, r"not \(input, target\)"),
+        ({"model": Reentrant(), "loss": l1, "validation_pairs": 0}, "use_reentrant=False"),
+        ({"model": Versioned()}, "_extra_state: is a dict"),
+        ({"model": net_with(nn.LazyConv2d(1, 1))}, "model.part.weight: belongs to a lazy layer"),
+        ({"model": net_with(nn.Parameter(torch.ones(1, dtype=torch.cfloat)))}, "cannot train complex parameters"),
+        ({"loss": None, "preset": "bcmfifuse-m2"}, "an ablation of bcmfifuse"),
+        ({"optimiser": "adamw"}, "from Python it also takes any torch optimiser"),
         ({"loss": lambda fused, ir, vi: ir.mean()}, "does not depend on any parameter"),
         ({"loss": lambda fused, ir, vi: {f"at {fused.mean()}": fused.mean()}}, "the same terms each time"),
         ({"weights": {"sprase": 2}}, "unknown loss term 'sprase'; choose from brightest, sparse"),

@@ -137,6 +137,35 @@ def test_a_folder_with_other_files_is_left_alone(tmp_path, train_briefly):
     assert list(contents(tmp_path).values()) == [b"mine"]
 
 
+@pytest.mark.parametrize("steps", [4, 2])
+def test_a_run_whose_checkpoints_were_moved_keeps_its_logs(steps, tmp_path, train_briefly):
+    train_briefly(tmp_path).best.rename(tmp_path / "final.safetensors")
+    (tmp_path / "last.safetensors").unlink()
+    before = contents(tmp_path)
+    with pytest.raises(InputError, match=r"last\.safetensors is gone"):
+        train_briefly(tmp_path, steps=steps)
+    assert contents(tmp_path) == before
+
+
+def test_another_tools_run_is_left_alone(tmp_path, train_briefly):
+    (tmp_path / "run.json").write_text('{"settings": {"lr": 1}}')
+    (tmp_path / "train.csv").write_text("step,x\n1,2\n")
+    before = contents(tmp_path)
+    with pytest.raises(InputError, match="is not the record of a training run"):
+        train_briefly(tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_a_run_is_not_continued_from_other_first_weights(tmp_path, train_briefly):
+    first, second = (train_briefly(tmp_path / str(seed), seed=seed, steps=1).best for seed in (0, 1))
+    train_briefly(tmp_path / "run", model=first)
+    with pytest.raises(InputError, match="holds a run with init = "):
+        train_briefly(tmp_path / "run", model=second)
+    second.replace(first)
+    with pytest.raises(InputError, match="the checksum of its first weights"):
+        train_briefly(tmp_path / "run", model=first)
+
+
 def test_a_run_that_predates_a_setting_resumes_with_its_default(tmp_path, train_briefly):
     train_briefly(tmp_path)
     record = json.loads((tmp_path / "run.json").read_text())

@@ -6,6 +6,7 @@ from PIL import Image
 
 import pyfuse
 from pyfuse.errors import InputError
+from pyfuse.io import Pairing, find_pairs
 from pyfuse.models import spec_of
 from pyfuse.models.checkpoint import origin_of, read_checkpoint
 from pyfuse.training import PRESETS, NonFiniteError, terms
@@ -78,24 +79,47 @@ def test_fine_tuning_starts_from_the_given_weights(tmp_path, train_briefly):
         train_briefly(tmp_path / "gan", init=first, options={}, preset="gan-luma")
 
 
+def test_a_checkpoint_trains_alike_as_model_and_as_init(tmp_path, train_briefly, table, tensor_bytes):
+    first = train_briefly(tmp_path / "first", steps=1).best
+    settings = {"preset": "default", "options": {}, "crop": 0, "resize": 44, "steps": 2}
+    runs = [train_briefly(tmp_path / key, **settings, **{key: first}).last for key in ("model", "init")]
+    assert tensor_bytes(runs[0]) == tensor_bytes(runs[1])
+    assert "peaks" in table(tmp_path / "model/train.csv")[0]
+    for model in ("bcmfifuse", pyfuse.load_model(first)):
+        with pytest.raises(InputError, match=r"has cmfc = True, but options\.cmfc is False"):
+            train_briefly(tmp_path / "ablation", model=model, options={}, preset="bcmfifuse-m2")
+
+
+def test_a_pairing_trains_as_its_folder_does(tmp_path, pairs, train_briefly, tensor_bytes, write_pair):
+    found = find_pairs(pairs)
+    runs = [train_briefly(tmp_path / str(index), data).last for index, data in enumerate((pairs, found))]
+    assert tensor_bytes(runs[0]) == tensor_bytes(runs[1])
+    lines = []
+    train_briefly(tmp_path / "own", Pairing(found.pairs[3:]), validation=Pairing(found.pairs[:3]), report=lines.append)
+    assert lines[0].endswith("7 pairs and 3 for validation")
+    write_pair(tmp_path / "set/test/ir/1.png", tmp_path / "set/test/vi/1.png")
+    with pytest.raises(InputError, match="lies in a test split"):
+        train_briefly(tmp_path / "refused", find_pairs(tmp_path / "set"))
+
+
 @pytest.mark.parametrize(
-    ("spoil", "cause"),
+    ("faulty", "cause"),
     [
         (lambda fused: fused.mean() * math.nan, "the ssim term is nan"),
         (lambda fused: (fused - fused.detach()).sqrt().mean(), "the gradient of the ssim term is not finite"),
     ],
 )
 def test_a_non_finite_value_stops_the_run_and_keeps_the_last_checkpoint(
-    spoil, cause, monkeypatch, tmp_path, train_briefly, tensor_bytes
+    faulty, cause, monkeypatch, tmp_path, train_briefly, tensor_bytes
 ):
     settings = {"steps": 6, "save_every": 2, "validation_pairs": 0}
     calls, healthy = iter(range(1, 99)), terms.IMAGE_TERMS["ssim"]
     with monkeypatch.context() as patch:
-        patch.setitem(terms.IMAGE_TERMS, "ssim", lambda x, batch: spoil(x) if next(calls) >= 4 else healthy(x, batch))
+        patch.setitem(terms.IMAGE_TERMS, "ssim", lambda x, batch: faulty(x) if next(calls) >= 4 else healthy(x, batch))
         with pytest.raises(NonFiniteError, match=rf"step 4: {cause}; .*last\.safetensors is the last good"):
-            train_briefly(tmp_path / "spoilt", **settings)
-    assert read_checkpoint(tmp_path / "spoilt/last.safetensors")[0]["notes"]["step"] == 2
-    mended, whole = (train_briefly(tmp_path / name, **settings).last for name in ("spoilt", "whole"))
+            train_briefly(tmp_path / "failed", **settings)
+    assert read_checkpoint(tmp_path / "failed/last.safetensors")[0]["notes"]["step"] == 2
+    mended, whole = (train_briefly(tmp_path / name, **settings).last for name in ("failed", "whole"))
     assert tensor_bytes(mended) == tensor_bytes(whole)
 
 
