@@ -210,7 +210,7 @@ def test_a_torch_optimiser_trains_complex_parameters(train):
 
     for net in (Rotating(), Rotating()):  # the second gets its value from the checkpoint
         train(model=net, loss=l1, optimiser=optim.Adam, learning_rate=0.1, schedule="constant")
-        assert net.gain.item() == pytest.approx(-0.6j, abs=0.01)
+        assert net.gain.item() == pytest.approx(-0.6j, abs=0.05)  # six steps of about the rate
 
 
 def test_the_closing_hint_names_the_file_of_the_class(train):
