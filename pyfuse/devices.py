@@ -1,6 +1,8 @@
-"""Chooses a job's device, and moves data to and from it so that the host waits as seldom as it can."""
+"""Where a job runs: the device, the CPU's threads, and copies to and from a GPU that seldom make the host wait."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import numpy as np
@@ -65,3 +67,14 @@ def download(*tensors: Tensor) -> list[Tensor]:
     copies = [tensor.to("cpu", non_blocking=tensor.nbytes <= MAX_PINNED_BYTES) for tensor in tensors]
     torch.cuda.current_stream(tensors[0].device).synchronize()
     return copies
+
+
+@contextmanager
+def cpu_threads(count: int) -> Iterator[None]:
+    """Torch and the kernels use this many threads for a while."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -5,6 +5,7 @@ import json
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from importlib.metadata import version
 from math import prod
 from pathlib import Path
@@ -14,9 +15,10 @@ import numpy as np
 import torch
 
 from pyfuse.alignment import Alignment, Warp
+from pyfuse.devices import cpu_threads
 from pyfuse.distributed import Cluster
 from pyfuse.errors import InputError
-from pyfuse.inference.fuser import FuseOptions, Fuser
+from pyfuse.inference.fuser import FuseOptions, Fuser, has_short_kernels
 from pyfuse.inference.replay import describe_layers
 from pyfuse.io import OutputGuard, Pair, Pairing, load_picture, write_image
 from pyfuse.io.metadata import Metadata, is_geotiff
@@ -145,6 +147,7 @@ def fuse_folder(
         return _read(fuser, pair.ir, pair.vi, target, fingerprint)
 
     pairs = share_of(pairing, cluster or Cluster())
+    threads, leave_a_core = torch.get_num_threads(), len(pairs) > 1 and has_short_kernels(fuser)
     reads: dict[int, Future[_Task | None]] = {}
     writes: deque[tuple[Pair, Future[None]]] = deque()
     with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
@@ -156,7 +159,8 @@ def fuse_folder(
                 return None
             if index + 1 < len(pairs) and task.pixels < _LARGE:
                 reads[index + 1] = reader.submit(prepare, pairs[index + 1])
-            return writer.submit(task.write, task.fuse())
+            with cpu_threads(max(threads - 1, 1)) if leave_a_core else nullcontext():
+                return writer.submit(task.write, task.fuse())
 
         for index, pair in enumerate(pairs):
             try:

@@ -22,6 +22,7 @@ from pyfuse.inference.temporal import FrameStatistics, History
 from pyfuse.io import ImageSource, LoadedPair, Picture, load_infrared, load_visible, luma
 from pyfuse.io.picture import MAX_MEGAPIXELS, is_unit_range
 from pyfuse.io.thermal import Window, apply_window
+from pyfuse.models.bcmfifuse import BCMFIFuse
 from pyfuse.models.checkpoint import PathLike
 from pyfuse.models.registry import SHIPPED, SHIPPED_FOR_FLOAT16, ModelSource, resolve_model
 from pyfuse.models.spec import ModelSpec, spec_of
@@ -252,6 +253,14 @@ class Fuser:
         if allowed and cuda.allows_tf32() and current_backend() != "reference":
             return torch.autocast(self.device.type, torch.float16, cache_enabled=False)
         return nullcontext()
+
+
+def has_short_kernels(fuser: Fuser) -> bool:
+    """Whether it runs a shrunk model on the CPU, which is faster on fewer threads while codecs share the cores.
+
+    OpenMP's threads spin between kernels, and all wait for any one that a codec has displaced.
+    """
+    return isinstance(fuser.model, BCMFIFuse) and fuser.model.shrink > 1 and fuser.device.type == "cpu"
 
 
 def _load(source: ModelSource, weights: PathLike | None, device: torch.device) -> Loaded:

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
@@ -13,9 +13,10 @@ import numpy as np
 import torch
 
 from pyfuse.alignment import Alignment, Warp
+from pyfuse.devices import cpu_threads
 from pyfuse.errors import InputError, Note
 from pyfuse.inference.forward import evaluating
-from pyfuse.inference.fuser import FuseOptions, Fuser
+from pyfuse.inference.fuser import FuseOptions, Fuser, has_short_kernels
 from pyfuse.io import LoadedPair, OutputGuard, Picture, load_visible
 from pyfuse.io.footage import footage_of_pairs, match_frames, open_footage
 from pyfuse.io.metadata import SOFTWARE
@@ -24,7 +25,7 @@ from pyfuse.io.read import PairSource, load_item
 from pyfuse.io.thermal import Window
 from pyfuse.io.video import Colour, Frame, Yuv
 from pyfuse.io.video_write import Write, codec_for, is_fused_video, write_video
-from pyfuse.models import BCMFIFuse, ModelSource, spec_of
+from pyfuse.models import ModelSource, spec_of
 from pyfuse.models.checkpoint import PathLike
 
 _QUEUE_LENGTH = 3  # frames decoded ahead, and frames on their way to the encoder
@@ -147,7 +148,9 @@ def fuse_video(
         header = footage.header._replace(colour=Colour()) if style == "thermal" else footage.header
         write = stack.enter_context(write_video(output, header, depth, None if mute or vi.is_dir() else vi))
         stack.enter_context(evaluating(fuser.model))  # once, since frames may overlap
-        workers = stack.enter_context(_sharing_cores(fuser))
+        unordered = isinstance(options.alignment, Alignment | None)  # a user's warp may remember earlier frames
+        workers = min(torch.get_num_threads(), 2) if unordered and has_short_kernels(fuser) else 1
+        stack.enter_context(cpu_threads(torch.get_num_threads() // workers))
         # Entered last, so that the threads have stopped before their files close.
         ir_reader, vi_reader, fusers, writer = (stack.enter_context(ThreadPoolExecutor(n)) for n in (1, 1, workers, 1))
         shown = _read_ahead(footage.vi, vi_reader)
@@ -191,21 +194,3 @@ def _read_ahead(frames: Iterator[Frame], reader: ThreadPoolExecutor) -> Iterator
 
 def _write_when_done(write: Write, fused: Future, visible: Frame) -> None:
     write(fused.result(), visible.time, visible.duration)
-
-
-@contextmanager
-def _sharing_cores(fuser: Fuser) -> Iterator[int]:
-    """Yields how many frames to fuse at once.
-
-    OpenMP's threads spin between kernels, and all wait for any one that a codec has displaced. A shrunk model's
-    kernels are too short to bear that, so it runs two frames at once, each on half the threads.
-    """
-    threads, model = torch.get_num_threads(), fuser.model
-    light = isinstance(model, BCMFIFuse) and model.shrink > 1 and fuser.device.type == "cpu"
-    unordered = isinstance(fuser.options.alignment, Alignment | None)  # a user's warp may remember earlier frames
-    workers = min(threads, 2) if light and unordered else 1
-    torch.set_num_threads(threads // workers)
-    try:
-        yield workers
-    finally:
-        torch.set_num_threads(threads)
