@@ -24,7 +24,7 @@ from .table import print_table
 Done = Callable[[], None]
 """A job calls this after each round of its work. The last round counts."""
 
-_ROUNDS = 5  # the earlier ones warm up, and capture any graph
+_ROUNDS = 8  # the earlier ones warm up, and capture any graph
 _RANDOM = np.random.default_rng(0)
 _IR, _VI = _RANDOM.integers(0, 255, (170, 180), np.uint8), _RANDOM.integers(0, 255, (170, 180, 3), np.uint8)
 

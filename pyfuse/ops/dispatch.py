@@ -86,9 +86,15 @@ def cuda_failure(name: str, device: torch.device, dtype: torch.dtype, channels: 
 
 def _transformation(args: Sequence[object]) -> str:
     """What is being done to the program that needs to see inside the op, or ""."""
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+    if _is_exporting() or torch.jit.is_tracing():
         return "export"
     return "torch.func transforms or forward-mode derivatives" if in_func_transform() or has_tangents(args) else ""
+
+
+@constant_when_compiled
+def _is_exporting() -> bool:
+    """Read outside the trace, since torch 2.10 and 2.11 trace this call as True under plain `torch.compile`."""
+    return torch.compiler.is_exporting()
 
 
 def _decline(reason: str) -> list[Tensor] | None:
