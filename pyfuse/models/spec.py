@@ -17,7 +17,7 @@ from pyfuse.ops.checks import check_map, check_shape
 from pyfuse.torch_private import unwrap
 
 MAX_WIDTH = 512
-_INFRARED_WORDS, _VISIBLE_WORDS = {"ir", "inf", "infrared", "thermal"}, {"vi", "vis", "visible", "rgb"}
+INFRARED_WORDS, VISIBLE_WORDS = {"ir", "inf", "infrared", "thermal"}, {"vi", "vis", "visible", "rgb"}
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ def check_sources(ir: Tensor, vi: Tensor, channels: int) -> None:
 def is_visible_first(names: Iterable[str]) -> bool:
     """Whether the names of a model's two inputs show that it wants the visible picture before the infrared."""
     words = [set(re.findall("[a-z]+", name.lower())) for name in names]
-    visibility = [bool(own & _VISIBLE_WORDS) - bool(own & _INFRARED_WORDS) for own in words]
+    visibility = [bool(own & VISIBLE_WORDS) - bool(own & INFRARED_WORDS) for own in words]
     return len(words) == 2 and visibility[0] > visibility[1]
 
 

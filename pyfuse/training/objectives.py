@@ -19,6 +19,7 @@ from pyfuse.errors import InputError
 from pyfuse.losses import adversarial_loss, discriminator_loss, reconstruction_loss, triplet_loss
 from pyfuse.metrics.perceptual import SMALLEST_VIF_SIDE
 from pyfuse.models import BCMFIFuse, Discriminator, TwoBranchGenerator, spec_of, split_output
+from pyfuse.models.spec import INFRARED_WORDS, VISIBLE_WORDS
 from pyfuse.nn import FR
 from pyfuse.ops.ssim import WINDOW
 from pyfuse.torch_private import unwrap
@@ -34,8 +35,8 @@ _LOG_COLUMNS = ("step", "loss", "gradient_norm", "learning_rate", "seconds")
 _TOTAL = re.compile(r"loss|(loss\W?_?)?(total|sum|all|overall)(\W?_?loss)?", re.I)
 _ROLES = (  # the words in a parameter's name that show which image it wants
     {"fused", "fusion", "fuse", "f", "generate", "generated", "output", "out", "pred", "prediction", "result"},
-    {"ir", "inf", "infrared", "thermal"},
-    {"vi", "vis", "visible", "rgb"},
+    INFRARED_WORDS,
+    VISIBLE_WORDS,
 )
 
 

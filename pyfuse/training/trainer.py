@@ -27,7 +27,7 @@ from pyfuse.errors import InputError
 from pyfuse.io import Pairing
 from pyfuse.models import ModelSource, build_model, load_weights, spec_of
 from pyfuse.models.checkpoint import origin_of, read_weights
-from pyfuse.models.registry import SHIPPED, shipped_path
+from pyfuse.models.registry import EXPORT_LOADERS, SHIPPED, shipped_path
 from pyfuse.models.spec import check_forward
 from pyfuse.torch_private import unwrap
 from pyfuse.training.config import SETTINGS, Config, load_config
@@ -49,7 +49,6 @@ Pairs = Pairing | Dataset[Any] | Sequence[tuple[Any, Any]]
 Report = Callable[[str], object]
 
 _SHOWN_PROBLEMS = 5
-_EXPORTS = (".pt2", ".onnx")  # which `build_model` refuses
 
 
 class Trained(NamedTuple):
@@ -233,7 +232,7 @@ def _holds_weights(source: Any) -> bool:
     """Whether a model's source is a shipped model or a checkpoint."""
     if not isinstance(source, str | os.PathLike):
         return False
-    return source in SHIPPED or (Path(source).is_file() and Path(source).suffix.lower() not in (*_EXPORTS, ".py"))
+    return source in SHIPPED or (Path(source).is_file() and Path(source).suffix.lower() not in (*EXPORT_LOADERS, ".py"))
 
 
 def _weights_path(name: str) -> Path:
@@ -273,7 +272,7 @@ def _network(source: Any, config: Config, folder: RunFolder, cluster: Cluster) -
         options = config.options
         if resuming:
             options = cluster.from_leader(lambda: read_weights(folder.last)[0].get("options", {})) | options
-        elif init and path.suffix not in _EXPORTS:
+        elif init and path.suffix not in EXPORT_LOADERS:
             options = cluster.from_leader(lambda: _options_of(path, config))
         seed_global_generators((config.seed,))
         torch.default_generator.manual_seed(2 * config.seed % 2**64)
