@@ -52,6 +52,7 @@ class PairOptions:
         black_hot: The infrared is dark where it is hot, so it is inverted.
         false_colour: Take the brightness of coloured infrared as its intensity.
         thermal_alpha: A lone picture's fourth channel is thermal, however it looks.
+        visible_white: The visible sample value of white, such as 4095, in place of what the file says or suggests.
         align: Estimate the alignment: True, or the `kind` for `estimate_alignment`.
         alignment: An `Alignment`, any other `Warp`, or the path of an alignment's JSON, which is loaded.
         stretch: Both pictures show one view, whatever their shapes.
@@ -66,6 +67,7 @@ class PairOptions:
     black_hot: bool = False
     false_colour: bool = False
     thermal_alpha: bool = False
+    visible_white: float | None = None
     align: bool | str = False
     alignment: Warp | str | os.PathLike[str] | None = None
     stretch: bool = False
@@ -76,6 +78,8 @@ class PairOptions:
             raise InputError(f"align must be one of False, True, {', '.join(GENERATORS)}, not {self.align!r}")
         if self.window is not None:
             object.__setattr__(self, "window", as_window(self.window))
+        if self.visible_white is not None and not 0 < self.visible_white < math.inf:
+            raise InputError(f"white is {self.visible_white}", remedy="{visible_white} must be above 0")
         if not self.max_megapixels > 0:
             raise InputError(f"the limit is {self.max_megapixels}", remedy="{max_megapixels} must be above 0")
         if bool(self.align) + (self.alignment is not None) + self.stretch > 1:
@@ -94,7 +98,12 @@ class PairOptions:
         [[4]]
         """
         return load_pair(
-            ir, vi, false_colour=self.false_colour, thermal_alpha=self.thermal_alpha, max_megapixels=self.max_megapixels
+            ir,
+            vi,
+            false_colour=self.false_colour,
+            thermal_alpha=self.thermal_alpha,
+            visible_white=self.visible_white,
+            max_megapixels=self.max_megapixels,
         )
 
 

@@ -25,8 +25,11 @@ def fuse(
     pair: PairFlags,
     style: Annotated[str, Option(help="colour, grey, or thermal: a heat palette over the detail.")] = "colour",
     depth: Annotated[int, Option(help="8 or 16 bits; 16 needs PNG or TIFF.")] = 8,
+    keep_metadata: Annotated[
+        bool, Option("--keep-metadata", help="Also keep the GPS position, serial numbers, owner and XMP.")
+    ] = False,
     strip_metadata: Annotated[
-        bool, Option("--strip-metadata", help="Leave out the visible file's EXIF, GPS position and GeoTIFF tags.")
+        bool, Option("--strip-metadata", help="Keep none of the visible file's tags, not even georeferencing.")
     ] = False,
     split: Split = None,
     format: Annotated[str | None, Option(help="For a folder: png, jpg, tif, webp or bmp.")] = None,
@@ -45,7 +48,7 @@ def fuse(
     for path in filter(None, (ir, vi, weights)):
         path.stat()  # a mistyped name is reported before the wait for torch
     job = {"model": model, "weights": weights, "overwrite": overwrite, "device": device} | pair.given()
-    job |= {"style": style, "depth": depth, "strip_metadata": strip_metadata}
+    job |= {"style": style, "depth": depth, "keep_metadata": keep_metadata, "strip_metadata": strip_metadata}
     cluster = Cluster.from_environment()
     to_video = output.suffix.lower() in VIDEO_SUFFIXES and not output.is_dir()
     if not to_video and ir.suffix.lower() in VIDEO_SUFFIXES and ir.is_file():

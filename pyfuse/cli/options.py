@@ -33,6 +33,9 @@ class ReadFlags:
     thermal_alpha: Annotated[
         bool, Option("--thermal-alpha", help="A lone picture's fourth channel is thermal, however it looks.")
     ] = False
+    visible_white: Annotated[
+        float | None, Option(metavar="VALUE", help="The visible sample value of white, such as 4095 for 12-bit data.")
+    ] = None
     max_megapixels: Annotated[float | None, Option(help="Refuse larger pictures.  [default: 200]")] = None
 
     def given(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A model's forward pass within a memory budget: whole if that allows, and in tiles if not."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -76,6 +77,16 @@ def _call(model: nn.Module, multiple: int, ir: Tensor, vi: Tensor, hook: Statist
     if fused.shape != sources[1].shape:
         raise InputError(f"the model returned a shape of {tuple(fused.shape)}, not {tuple(sources[1].shape)}")
     return (fused if fused.shape == vi.shape else fused[..., :height, :width]).to(vi)
+
+
+def summarise(fused: Tensor) -> Tensor:
+    """What `check_output` needs to know of a model's picture. It stays on the device, so nothing waits."""
+    return fused.sum()
+
+
+def check_output(summary: Tensor) -> None:
+    if not math.isfinite(summary.item()):
+        raise InputError("the model returned NaN or infinity; its weights may have diverged")
 
 
 def first_weight(model: nn.Module) -> Tensor | None:

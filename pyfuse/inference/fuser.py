@@ -15,7 +15,7 @@ from pyfuse.alignment import Alignment, PairOptions, Registration, Warp, plan_re
 from pyfuse.alignment.transform import resizing, size_of
 from pyfuse.devices import MAX_PINNED_BYTES, as_tensor, choose_device, download, is_cuda, upload
 from pyfuse.errors import InputError, about
-from pyfuse.inference.forward import evaluating, first_weight, fits_graph, forward
+from pyfuse.inference.forward import check_output, evaluating, first_weight, fits_graph, forward, summarise
 from pyfuse.inference.render import STYLES, model_input, render, to_luma
 from pyfuse.inference.replay import Replay, replay_of
 from pyfuse.inference.temporal import FrameStatistics, History
@@ -48,7 +48,8 @@ class FuseOptions(PairOptions):
     Attributes:
         style: "colour" keeps the visible chroma, "grey" is the fused luma alone, and "thermal" shows heat as hue.
         depth: 8 or 16 bits.
-        strip_metadata: Leave the visible file's EXIF, GPS position and GeoTIFF tags out of a written picture.
+        keep_metadata: A written result also keeps the visible file's GPS position, serial numbers, owner and XMP.
+        strip_metadata: A written result keeps none of the visible file's tags, not even its georeferencing.
 
     >>> from pyfuse.inference import FuseOptions
     >>> FuseOptions(window=[20, 40], style="thermal").window
@@ -57,12 +58,15 @@ class FuseOptions(PairOptions):
 
     style: str = "colour"
     depth: int = 8
+    keep_metadata: bool = False
     strip_metadata: bool = False
 
     def __post_init__(self) -> None:
         for name, allowed in (("style", STYLES), ("depth", tuple(_DEPTHS))):
             if getattr(self, name) not in allowed:
                 raise InputError(f"{name} must be one of {', '.join(map(str, allowed))}, not {getattr(self, name)!r}")
+        if self.keep_metadata and self.strip_metadata:
+            raise InputError("the options conflict", remedy="give only one of {keep_metadata} and {strip_metadata}")
         super().__post_init__()
 
     @classmethod
@@ -177,8 +181,10 @@ class Fuser:
             for batch in visible.split(1):
                 load_visible(_on_host(batch))  # which says what is wrong with it
         with about("ir and vi"):
-            picture, total = self._run(_register_batch(infrared, visible, self.options), visible, vi.dtype, None, None)
-            _check_finite(total)
+            picture, summary = self._run(
+                _register_batch(infrared, visible, self.options), visible, vi.dtype, None, None
+            )
+            check_output(summary)
         leading = () if vi.ndim == 2 and picture.shape[1] == 1 else (*vi.shape[:-3], picture.shape[1])
         return (picture.contiguous() if vi.is_contiguous() else picture).view(*leading, *vi.shape[-2:])
 
@@ -209,8 +215,8 @@ class Fuser:
         device, dtype = self.device if on_gpu else _CPU, _DEPTHS[self.options.depth]
         try:
             infrared = _register(plan, upload(ir, device), vi.shape[2:])
-            picture, total = download(*self._run(infrared, upload(vi, device), dtype, vi_window, frame))
-            _check_finite(total)
+            picture, summary = download(*self._run(infrared, upload(vi, device), dtype, vi_window, frame))
+            check_output(summary)
         except torch.OutOfMemoryError as error:
             cause = "the pictures do not fit in the GPU's memory"
             raise InputError(cause, subject=name, remedy="try {device:'cpu'}") from error
@@ -225,7 +231,7 @@ class Fuser:
     def _run(
         self, infrared: Infrared, vi: Tensor, dtype: torch.dtype, vi_window: Window | None, frame: Frame
     ) -> Sequence[Tensor]:
-        """The picture, and the sum of the model's output, which tells whether that is finite. Nothing here waits."""
+        """The picture, and the summary of the model's output for `check_output`. Nothing here waits."""
         model, spec, style = self.model, self._spec, self.options.style
 
         def run(whole: bool, ir: Tensor, coverage: Tensor | None, vi: Tensor, at_cut: Tensor | None) -> list[Tensor]:
@@ -234,11 +240,11 @@ class Fuser:
             given = ir.clone() if style == "thermal" and not self._shared else ir  # a user's model may write over it
             with torch.no_grad(), evaluating(model), self._precision(dtype):
                 fused = forward(model, spec, given, model_input(vi, spec.channels, vi_window), smooth, whole)
-            total = fused.sum()
+            summary = summarise(fused)
             if vi_window:
                 black, white = vi_window
                 fused = fused.clamp(0, 1).mul_((white - black) / 255).add_(black / 255)
-            return [render(ir, vi, fused, coverage, style, dtype), total]
+            return [render(ir, vi, fused, coverage, style, dtype), summary]
 
         inputs = *infrared, vi, torch.full((), frame.at_cut, device=self.device) if frame else None
         if vi.is_cuda and vi.device == self.device and fits_graph(spec, self._weight, infrared[0].numel()):
@@ -333,11 +339,6 @@ def _as_array(picture: Tensor) -> np.ndarray:
     return planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0)
 
 
-def _check_finite(total: Tensor) -> None:
-    if not math.isfinite(total.item()):
-        raise InputError("the model returned NaN or infinity; its weights may have diverged")
-
-
 def fuse(
     ir: ImageSource | Tensor,
     vi: ImageSource | Tensor | None = None,
@@ -349,11 +350,13 @@ def fuse(
     black_hot: bool = False,
     false_colour: bool = False,
     thermal_alpha: bool = False,
+    visible_white: float | None = None,
     align: bool | str = False,
     alignment: Warp | PathLike | None = None,
     stretch: bool = False,
     style: str = "colour",
     depth: int = 8,
+    keep_metadata: bool = False,
     strip_metadata: bool = False,
     max_megapixels: float = MAX_MEGAPIXELS,
 ) -> Any:
@@ -375,12 +378,14 @@ def fuse(
         black_hot: The infrared is dark where it is hot, so it is inverted.
         false_colour: Take the brightness of coloured infrared as its intensity.
         thermal_alpha: A lone picture's fourth channel is thermal, however it looks.
+        visible_white: The visible sample value of white, such as 4095, in place of what the file says or suggests.
         align: Estimate the alignment: True, or the `kind` for `pyfuse.alignment.estimate_alignment`.
         alignment: An `Alignment`, the path of its JSON, or any other `pyfuse.alignment.Warp`.
         stretch: Both pictures show one view, whatever their shapes.
         style: "colour", "grey", or "thermal", in which hue shows heat and brightness the fused detail.
         depth: 8 or 16 bits.
-        strip_metadata: Leave the visible file's metadata out of a written picture. An array has none in any case.
+        keep_metadata: For a written result, as in `pyfuse.inference.FuseOptions`. An array has no metadata.
+        strip_metadata: For a written result too.
         max_megapixels: Larger files are refused.
 
     Returns:

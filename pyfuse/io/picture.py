@@ -35,6 +35,7 @@ class Picture:
         metadata: A function that gives the file's EXIF, GPS and GeoTIFF tags, which are parsed only on demand.
         name: What errors call the picture.
         white: The sample value of white, if the unit is "levels". By default it is 255, 65535 or, for floats, 1.
+        alpha: Opacity as (H, W) uint8 or uint16, if some pixel is partly transparent. `valid` is false where it is 0.
         stored_in_colour: Whether a visible picture came with three channels, even if they proved equal.
 
     >>> import numpy as np
@@ -48,7 +49,8 @@ class Picture:
     valid: np.ndarray | None = None
     metadata: Callable[[], Metadata] = Metadata
     name: str = ""
-    white: int | None = None
+    white: float | None = None
+    alpha: np.ndarray | None = None
     stored_in_colour: bool = False
 
     def choose_window(self, window: Window | None = None) -> Window:

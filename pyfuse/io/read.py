@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sized
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from traceback import format_exception_only
 from typing import Any, BinaryIO, NamedTuple
@@ -116,6 +117,7 @@ def load_pair(
     *,
     false_colour: bool = False,
     thermal_alpha: bool = False,
+    visible_white: float | None = None,
     max_megapixels: float = MAX_MEGAPIXELS,
 ) -> LoadedPair:
     """Reads an infrared and a visible picture, each at its own size and in its own units.
@@ -123,7 +125,8 @@ def load_pair(
     Each source is a path, a PIL image, a channels-last array or a `Picture`. Without `vi`, or with one path given
     twice, `ir` must hold both: a FLIR radiometric JPEG, a picture whose fourth channel is thermal, or a format
     registered with `pair=True`. `thermal_alpha` takes a fourth channel as thermal even if it looks like transparency.
-    The other options are those of `load_infrared`. Unusable input raises InputError.
+    `visible_white` is the visible sample value of white. The other options are those of `load_infrared`. Unusable
+    input raises InputError.
 
     >>> import numpy as np
     >>> from pyfuse.io import load_pair
@@ -138,6 +141,7 @@ def load_pair(
     else:
         infrared = load_picture(ir, "ir", max_megapixels=max_megapixels)
         visible, placement = load_picture(vi, "vi", max_megapixels=max_megapixels), None
+    visible = replace(visible, white=visible_white or visible.white)
     name = " and ".join(dict.fromkeys((infrared.name, visible.name)))
     return LoadedPair(name, as_infrared(infrared, false_colour), as_visible(visible), placement)
 

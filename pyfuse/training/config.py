@@ -65,6 +65,7 @@ class Config(BaseModel):
     black_hot: bool = False
     false_colour: bool = False
     thermal_alpha: bool = False
+    visible_white: float | None = None
     align: Any = False
     alignment: Any = None
     stretch: bool = False

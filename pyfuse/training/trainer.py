@@ -104,6 +104,7 @@ def train(
     black_hot: bool | None = None,
     false_colour: bool | None = None,
     thermal_alpha: bool | None = None,
+    visible_white: float | None = None,
     align: bool | str | None = None,
     alignment: Warp | PathLike | None = None,
     stretch: bool | None = None,
@@ -134,7 +135,8 @@ def train(
     init, weights: a file of weights or a shipped model to start from; and the weights of the loss's terms, by name.
     resize, crop, stride, zoom, augment: how pairs become crops. `crop=0` takes whole pictures.
     steps or epochs, batch, accumulate: the run's length, and the pairs of one update in each process.
-    window, black_hot, false_colour, thermal_alpha, align, alignment, stretch, max_megapixels: as for `pyfuse.fuse`.
+    window, black_hot, false_colour, thermal_alpha, visible_white, align, alignment, stretch, max_megapixels: as for
+        `pyfuse.fuse`.
     report, progress: `report` gets a line at each checkpoint, and `progress` a task for each bar.
 
     docs/training.md explains every setting. Under torchrun, the processes train together with DDP.
