@@ -1,0 +1,217 @@
+"""Where a raster lies on the ground, by its GeoTIFF tags and sidecar files, and so where one lies in another.
+
+GDAL never opens a user's file, which could lead it to other files or to the network. It is shown a copy of the tags
+and the sidecars, in memory. Rasters that state the same are on one grid, and need no GDAL at all.
+"""
+
+import io
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+from uuid import uuid4
+
+import numpy as np
+import tifffile
+
+from pyfuse.errors import InputError, needs_extra
+from pyfuse.io.picture import Picture
+
+Tags = dict[int, Any]
+
+_SCALE, _TIE_POINTS, _MATRIX, _KEYS, _KEY_NUMBERS, _KEY_TEXT, _RPC = 33550, 33922, 34264, 34735, 34736, 34737, 50844
+_TYPES = dict.fromkeys((_SCALE, _TIE_POINTS, _MATRIX, _KEY_NUMBERS, _RPC), "d") | {_KEYS: "H", _KEY_TEXT: "s"}
+_CITATIONS = (1026, 2049, 3073, 4097)  # keys that only name a coordinate system, each program in its own words
+_LARGEST_SIDECAR = 2**24
+# A .aux.xml without these holds only statistics, as QGIS leaves beside any picture that it has shown.
+_AUX_ELEMENTS = (b"<GeoTransform", b"<SRS", b"<GCPList", b"<GeodataXform", b'domain="RPC"')
+
+
+class Ground(NamedTuple):
+    """What GDAL makes of a `Georeference`."""
+
+    crs: Any  # None if it is not stated
+    model: Any  # of the stored pixels: an affine transform, a list of ground control points, or RPCs
+
+
+@dataclass(frozen=True)
+class Georeference:
+    """What a raster's files say of its place."""
+
+    shape: tuple[int, ...]  # upright
+    orientation: int
+    tags: Tags
+    sidecars: dict[str, bytes]  # by how their names would end beside a TIFF
+    name: str = field(compare=False)
+
+    def statement(self) -> tuple[Any, ...]:
+        """All that bears on the grid, to compare with another's."""
+        keys = [tuple(self.tags[_KEYS][at : at + 4]) for at in range(4, len(self.tags.get(_KEYS, ())), 4)]
+        numbers = {tag: value for tag, value in self.tags.items() if _TYPES[tag] == "d"}
+        return self.shape, self.orientation, numbers, [key for key in keys if key[0] not in _CITATIONS], self.sidecars
+
+    def to_stored(self) -> np.ndarray:
+        """The 3x3 matrix from upright pixels, with centres at whole numbers, to GDAL's columns and rows."""
+        height, width = self.shape
+        x = [-1, 0, width - 0.5] if self.orientation in (2, 3, 6, 7) else [1, 0, 0.5]
+        y = [0, -1, height - 0.5] if self.orientation in (3, 4, 7, 8) else [0, 1, 0.5]
+        return np.array([*((y, x) if self.orientation in (5, 6, 7, 8) else (x, y)), [0, 0, 1]])
+
+    def ground(self) -> Ground | None:
+        """None if the files prove to give no coordinates."""
+        stub = io.BytesIO()
+        with _gdal(self.name) as rasterio, ExitStack() as stack:
+            tags = [(tag, _TYPES[tag], np.size(value), value, True) for tag, value in self.tags.items()]
+            tifffile.imwrite(stub, np.zeros((1, 1), np.uint8), extratags=tags)
+            folder = str(uuid4())
+            for ending, data in (self.sidecars | {".tif": stub.getvalue()}).items():
+                file = stack.enter_context(rasterio.MemoryFile(data, dirname=folder, filename=f"raster{ending}"))
+            raster = stack.enter_context(file.open(driver="GTiff"))
+            crs, (points, points_crs) = raster.crs, raster.gcps
+            if not crs and ".prj" in self.sidecars:
+                crs = rasterio.CRS.from_wkt(self.sidecars[".prj"].decode(errors="replace"))
+            if not raster.transform.is_identity:
+                return Ground(crs, raster.transform)
+            if points:
+                return Ground(points_crs or crs, points)
+            return Ground(rasterio.CRS.from_epsg(4326), raster.rpcs) if raster.rpcs else None
+
+
+@dataclass(frozen=True)
+class Placement:
+    """An infrared and a visible raster that state different grids."""
+
+    ir: Georeference
+    vi: Georeference
+
+    def locate(self, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, float] | None:
+        """Where the visible pixels in columns `x` and rows `y` lie in the infrared, or None if one has no coordinates.
+
+        Gives (rows, columns, 2) infrared x and y, with NaN where its projection has no such place; and the number
+        of infrared columns that go once round the Earth, or 0 if they are not of longitude.
+        """
+        ir, vi = self.ir.ground(), self.vi.ground()
+        if not (ir and vi):
+            return None
+        places = np.stack([*np.meshgrid(x, y), np.ones((len(y), len(x)))]).reshape(3, -1)
+        with _gdal(self.vi.name):
+            east, north = _through(vi.model, *(self.vi.to_stored() @ places)[:2], to_ground=True)
+        with _gdal(self.ir.name):
+            if ir.crs and vi.crs and ir.crs != vi.crs:  # one that states no system is taken to share the other's
+                east, north = _reprojected(vi.crs, ir.crs, east, north)
+            stored = np.stack([*_through(ir.model, east, north, to_ground=False), places[2]])
+        upright = np.linalg.solve(self.ir.to_stored(), stored)[:2].T.reshape(len(y), len(x), 2)
+        longitudes = ir.crs and ir.crs.is_geographic and getattr(ir.model, "is_rectilinear", False) and ir.model.a
+        return upright, abs(360 / ir.model.a) if longitudes and self.ir.orientation == 1 else 0
+
+
+def place(ir: Picture, vi: Picture) -> Placement | None:
+    """None unless both pictures are georeferenced, and differently."""
+    if (infrared := _georeference(ir)) and (visible := _georeference(vi)):
+        return None if infrared.statement() == visible.statement() else Placement(infrared, visible)
+    return None
+
+
+def geotiff_tags(picture: Picture) -> Tags:
+    """The GeoTIFF tags that put an upright result where this picture lies."""
+    stated = _georeference(picture)
+    if not stated or (not stated.sidecars and stated.orientation == 1) or not (ground := stated.ground()):
+        return picture.metadata().geotiff
+    to_stored = stated.to_stored() @ [[1, 0, -0.5], [0, 1, -0.5], [0, 0, 1]]
+    with _gdal(stated.name) as rasterio, rasterio.MemoryFile() as file:
+        turn = rasterio.Affine(*to_stored[:2].flat)
+        if isinstance(ground.model, rasterio.Affine):
+            model = {"transform": ground.model @ turn}
+        elif isinstance(ground.model, list):
+            point = rasterio.control.GroundControlPoint
+            model = {"gcps": [point(*(~turn @ (p.col, p.row))[::-1], p.x, p.y, p.z) for p in ground.model]}
+        else:
+            model = {"rpcs": ground.model} if turn.is_identity else {}
+        file.open(driver="GTiff", width=1, height=1, count=1, dtype="uint8", crs=ground.crs, **model).close()
+        with tifffile.TiffFile(io.BytesIO(file.read())) as tiff:
+            found = {tag.code: tag.value for tag in tiff.pages.first.tags if tag.code in _TYPES}
+    return {tag: value if isinstance(value, str) else tuple(np.ravel(value).tolist()) for tag, value in found.items()}
+
+
+def sidecars(path: Path) -> dict[str, Path]:
+    """The files that georeference a picture, by how their names would end beside a TIFF."""
+    stem, suffix = os.path.splitext(path)  # noqa: PTH122 (pathlib would take as long as the look-ups)
+
+    def first(start: str, *endings: str) -> Path | None:
+        names = (start + cased for ending in endings for cased in (ending.lower(), ending.upper()))
+        return next((Path(name) for name in names if os.path.isfile(name) and os.path.getsize(name)), None)  # noqa: PTH113, PTH202
+
+    found = {
+        ".wld": first(stem, f"{suffix[:2]}{suffix[-1:]}w", f"{suffix}w", ".wld"),
+        ".tab": first(stem, ".tab"),
+        ".rpb": first(stem, ".rpb"),
+        "_rpc.txt": first(stem, "_rpc.txt"),
+    }
+    if (aux := first(stem + suffix, ".aux.xml")) and any(map(_read(aux).__contains__, _AUX_ELEMENTS)):
+        found[".tif.aux.xml"] = aux
+    if found[".wld"]:
+        found[".prj"] = first(stem, ".prj")
+    return {ending: file for ending, file in found.items() if file}
+
+
+def _georeference(picture: Picture) -> Georeference | None:
+    metadata, path = picture.metadata(), getattr(picture, "path", None)
+    tags = {tag: value for tag, value in metadata.geotiff.items() if tag in _TYPES}
+    beside = sidecars(path) if path else {}
+    if tags.keys() >= {_SCALE, _TIE_POINTS} or _MATRIX in tags:  # to which GDAL prefers only a .aux.xml
+        beside = {ending: file for ending, file in beside.items() if ending == ".tif.aux.xml" or _KEYS not in tags}
+    if not (beside or tags.keys() & {_TIE_POINTS, _MATRIX, _RPC}):
+        return None
+    contents = {ending: _read(file) for ending, file in beside.items()}
+    return Georeference(picture.pixels.shape[:2], getattr(metadata, "orientation", 1), tags, contents, picture.name)
+
+
+def _read(sidecar: Path) -> bytes:
+    try:
+        with sidecar.open("rb") as file:
+            return file.read(_LARGEST_SIDECAR)
+    except OSError as error:
+        raise InputError(error.strerror or "cannot be read", subject=sidecar) from error
+
+
+@contextmanager
+def _gdal(name: str) -> Iterator[Any]:
+    """rasterio, with whatever it raises turned into an InputError."""
+    with needs_extra("geo", "placing a raster by its coordinates"):
+        import rasterio
+        import rasterio.warp
+    try:
+        with rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN=False), warnings.catch_warnings():
+            warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
+            yield rasterio
+    except Exception as error:  # GDAL's own errors have no public base class
+        cause = f"its georeferencing cannot be used: {' '.join(str(error).split())[:200]}"
+        raise InputError(cause, subject=name, remedy="{stretch:True} and {align:True} ignore it") from error
+
+
+def _through(model: Any, x: np.ndarray, y: np.ndarray, to_ground: bool) -> tuple[np.ndarray, np.ndarray]:
+    """From columns and rows to the ground, or back. RPCs are taken at their scene's mean height."""
+    from rasterio import Affine, transform
+
+    if isinstance(model, Affine):
+        return (model if to_ground else ~model) @ (x, y)
+    height = getattr(model, "height_off", 0)
+    with transform.get_transformer(model)() as transformer:
+        if to_ground:
+            return transformer.xy(y, x, height, offset="ul")
+        return transformer.rowcol(x, y, height, op=np.positive)[::-1]
+
+
+def _reprojected(source: Any, target: Any, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """(2, N) coordinates in the other system, and NaN for the points that it cannot hold."""
+    from rasterio import warp
+    from rasterio._err import CPLE_AppDefinedError
+
+    # GDAL reports only the first few points that fail, and then gives infinity for them without a word.
+    for _ in range(32):
+        with suppress(CPLE_AppDefinedError):
+            return np.nan_to_num(warp.transform(source, target, x, y), nan=np.nan, posinf=np.nan, neginf=np.nan)
+    return np.array(warp.transform(source, target, x, y))
