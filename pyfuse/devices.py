@@ -1,19 +1,26 @@
-"""Where a job runs: the device, the CPU's threads, and copies to and from a GPU that seldom make the host wait."""
+"""Where a job runs: the device, its memory and threads, torch's defaults, and copies that seldom make the host wait."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import cast
 
 import numpy as np
+import psutil
 import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
 
 from pyfuse.errors import InputError
+from pyfuse.process import fork_safe_lock
 
 MAX_PINNED_BYTES = 64 << 20
 """The largest copy that goes through pinned memory. torch keeps that for reuse, and the system cannot swap it out."""
+
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_setting_defaults = fork_safe_lock()
 
 
 def choose_device(name: str, share: bool = False) -> torch.device:
@@ -44,6 +51,55 @@ def choose_device(name: str, share: bool = False) -> torch.device:
 def is_cuda(device: torch.device) -> bool:
     """The `is_cuda` of a tensor on `device`."""
     return torch.empty(0, device=device).is_cuda
+
+
+def free_memory(device: torch.device) -> int:
+    """The bytes that this process could still take on the device."""
+    if is_cuda(device):
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    free: int = psutil.virtual_memory().available
+    if limit := _container_limit():
+        free = min(free, limit - psutil.Process().memory_info().rss)
+    return max(free, 0)
+
+
+@cache
+def _container_limit() -> int | None:
+    """The least limit of this process's control group and those above it, past which Linux kills the process."""
+    files: list[Path] = []
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        group = Path(path.lstrip("/"))
+        name = "memory.limit_in_bytes" if controllers else "memory.max"  # in versions 1 and 2
+        files += (_CGROUPS / controllers / folder / name for folder in (group, *group.parents))
+    limits = [file.read_text().strip() for file in files if file.is_file()]
+    return min((int(limit) for limit in limits if limit.isdecimal()), default=None)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # torch's CPU allocator raises a plain RuntimeError, which only its text tells from others.
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
+@contextmanager
+def torch_defaults() -> Iterator[None]:
+    """Makes ordinary float32 tensors on the CPU, whatever modes and defaults the caller has set.
+
+    The default dtype belongs to all threads, so they take turns here. Keep the block short.
+    """
+    with _setting_defaults, torch.inference_mode(False), torch.device("cpu"), torch.autocast("cpu", enabled=False):
+        before = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float32)
+        try:
+            yield
+        finally:
+            torch.set_default_dtype(before)
+
+
+def cache_tensors[**P, T](make: Callable[P, T]) -> Callable[P, T]:
+    """Caches a function that makes tensors. It runs under `torch_defaults`, so its first caller leaves no trace."""
+    return cast(Callable[P, T], lru_cache(maxsize=64)(torch_defaults()(make)))
 
 
 def as_tensor(picture: np.ndarray, dtype: DTypeLike = np.float32) -> Tensor:

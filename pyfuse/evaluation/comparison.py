@@ -8,6 +8,7 @@ import numpy as np
 from pyfuse.errors import Note
 from pyfuse.evaluation.documents import crop_notes, pair_count
 from pyfuse.evaluation.figures import Sample
+from pyfuse.evaluation.paths import ShortPaths
 from pyfuse.evaluation.statistics import Summary
 from pyfuse.io import Pair
 from pyfuse.metrics import Region
@@ -18,7 +19,7 @@ class MethodScores:
     """One method's part of a `Comparison`."""
 
     name: str
-    origin: str  # in words, such as "folder results/"
+    origin: str  # in words, such as "folder results"
     values: np.ndarray  # (pairs, metrics); NaN where undefined or not scored
     scored: np.ndarray  # (pairs,) bool
     seconds: np.ndarray  # (pairs,); NaN for a folder
@@ -41,7 +42,8 @@ class Comparison:
     Each of `methods` has a `name`, and `values` of shape (pairs, metrics). `summary` has the ranks and bootstrap
     intervals, as arrays over methods and metrics. `regions` gives, by name, the part that was scored of each pair
     whose infrared does not cover the whole visible picture, and `masked` names those where that is because its
-    border is marked as missing. `samples` are the pictures for the report.
+    border is marked as missing. `samples` are the pictures for the report, and `short_paths` words a path or a
+    problem as the files do, without the folders that lead to the inputs.
 
     >>> from PIL import Image
     >>> from pyfuse.evaluation import compare
@@ -64,6 +66,7 @@ class Comparison:
     regions: dict[str, Region]
     masked: list[str]
     samples: list[Sample]
+    short_paths: ShortPaths
 
     @property
     def same_pairs(self) -> bool:

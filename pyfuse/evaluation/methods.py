@@ -28,12 +28,18 @@ class Method:
     """One way of getting a fused picture for a pair."""
 
     name: str
-    origin: str  # in words, for reports
+    origin: str  # in words, for reports, so without the folders that lead to it
     files: list[Path]  # what it reads, and no output may replace
     fuser: Fuser | None = None
+    folder: Path | None = None
     pictures: dict[Pair, Path] = field(default_factory=dict)  # a folder's
     missing: dict[Pair, Note] = field(default_factory=dict)  # the pairs that a folder lacks, and why
     warm: bool = False
+
+    @property
+    def places(self) -> list[Path]:
+        """The folder or the files that the user named."""
+        return [self.folder] if self.folder else self.files
 
     def picture(self, pair: Pair, sources: Sources, max_megapixels: float) -> tuple[np.ndarray, float]:
         """The part of the fusion that is scored, as uint8, and the seconds that a model took, or else NaN."""
@@ -129,12 +135,12 @@ def _model(name: str, spec: ModelSource, weights: Path | None, device: str) -> M
         known = f"a checkpoint, file.py:Class, module:factory nor one of {', '.join(list_models())}"
         raise InputError(f"neither a folder, {known}", subject=spec or "''")
     fuser = Fuser(spec, weights=weights, device=choose_device(device, share=True))
-    origin = f"model {spec}{f' with {weights}' if weights else ''} on {fuser.device}"
+    origin = f"model {Path(spec).name}{f' with {weights.name}' if weights else ''} on {fuser.device}"
     return Method(name, f"pixel {spec}" if spec in _BASELINES else origin, model_files(spec, weights), fuser)
 
 
 def _folder(name: str, folder: Path, pairs: Sequence[Pair]) -> Method:
-    method = Method(name, f"folder {folder}", [])
+    method = Method(name, f"folder {folder.resolve().name}", [], folder=folder)
     for pair, paths in find_results(folder, pairs).items():
         method.files += paths
         if len(paths) == 1:

@@ -19,6 +19,7 @@ from pyfuse.errors import InputError, Note
 from pyfuse.evaluation.comparison import Comparison, MethodScores
 from pyfuse.evaluation.figures import Sample
 from pyfuse.evaluation.methods import Method, Specs, Track, nothing_left, parse_methods, prefixed, to_uint8
+from pyfuse.evaluation.paths import ShortPaths
 from pyfuse.evaluation.report import check_folder, write_report
 from pyfuse.evaluation.statistics import summarise
 from pyfuse.io import Pair, Pairing
@@ -116,7 +117,10 @@ def compare(
     summary = summarise(np.stack([x.values for x in scores]), np.isin(names, list(LOWER_IS_BETTER)), seed)
     regions = {pair.name: outcome.region for pair, outcome in kept.items() if outcome.region}
     masked, found = [pair.name for pair, outcome in kept.items() if outcome.masked], len(pairing.pairs)
-    result = Comparison(convention, names, list(kept), found, scores, summary, problems, regions, masked, samples)
+    short_paths = ShortPaths(pairing, (place for method in parsed for place in method.places))
+    result = Comparison(
+        convention, names, list(kept), found, scores, summary, problems, regions, masked, samples, short_paths
+    )
     if output is not None:
         cluster.from_leader(lambda: write_report(result, Path(output), inputs, overwrite))
     return result

@@ -4,16 +4,14 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from itertools import chain
-from pathlib import Path
 
-import psutil
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pyfuse.devices import is_cuda
+from pyfuse.devices import free_memory, is_cuda, is_out_of_memory
 from pyfuse.errors import InputError
 from pyfuse.inference.tiles import Smooth, run_tiled
 from pyfuse.models import ModelSpec, split_output
@@ -27,7 +25,6 @@ _TILES_IN_BUDGET = 8  # larger tiles are no faster, and whoever needs tiles hold
 _MIN_TILE_SIDE = 16
 _REFERENCE_EXCESS = 3  # plain PyTorch keeps padded copies and each branch's output
 _PICTURE_BYTES = 32  # of a pixel's sources and result, which outweigh a shrunk model's maps
-_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def forward(model: nn.Module, spec: ModelSpec, ir: Tensor, vi: Tensor, smooth: Smooth | None, whole: bool) -> Tensor:
@@ -57,8 +54,7 @@ def forward(model: nn.Module, spec: ModelSpec, ir: Tensor, vi: Tensor, smooth: S
         try:
             return run(ir, vi)
         except (MemoryError, RuntimeError) as error:
-            # torch's CPU allocator raises a plain RuntimeError, which only its text tells from others.
-            if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)):
+            if not is_out_of_memory(error):
                 raise
             pixels = min(pixels, ir.numel()) // 2
             if pixels < min_pixels:
@@ -79,7 +75,12 @@ def _call(model: nn.Module, multiple: int, ir: Tensor, vi: Tensor, hook: Statist
     return (fused if fused.shape == vi.shape else fused[..., :height, :width]).to(vi)
 
 
-def summarise(fused: Tensor) -> Tensor:
+def sample_sources(ir: Tensor, vi: Tensor) -> Tensor:
+    """What `summarise` needs of the sources. Take it before the pass, since a model may write over them."""
+    return ir
+
+
+def summarise(fused: Tensor, sources: Tensor | None = None) -> Tensor:
     """What `check_output` needs to know of a model's picture. It stays on the device, so nothing waits."""
     return fused.sum()
 
@@ -118,13 +119,7 @@ def memory_budget(device: torch.device) -> int:
     """The bytes that a pass may take."""
     if chosen := _chosen_budget():
         return chosen
-    if is_cuda(device):
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return (torch.cuda.mem_get_info(device)[0] + cached) * 3 // 4
-    free = psutil.virtual_memory().available
-    if limit := _container_limit():
-        free = min(free, limit - psutil.Process().memory_info().rss)
-    return min(_MAX_CPU_BYTES, max(free, 0) // 2)
+    return free_memory(device) * 3 // 4 if is_cuda(device) else min(_MAX_CPU_BYTES, free_memory(device) // 2)
 
 
 def _bytes_per_pixel(spec: ModelSpec, weight: Tensor | None) -> float:
@@ -139,16 +134,3 @@ def _chosen_budget() -> int | None:
     if not chosen.isdecimal() or not int(chosen):
         raise InputError(f"{BUDGET_VARIABLE} must be a whole number of MiB, not {chosen!r}")
     return int(chosen) << 20
-
-
-@cache
-def _container_limit() -> int | None:
-    """The least limit of this process's control group and those above it, past which Linux kills the process."""
-    files: list[Path] = []
-    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
-        _, controllers, path = line.split(":", 2)
-        group = Path(path.lstrip("/"))
-        name = "memory.limit_in_bytes" if controllers else "memory.max"  # in versions 1 and 2
-        files += (_CGROUPS / controllers / folder / name for folder in (group, *group.parents))
-    limits = [file.read_text().strip() for file in files if file.is_file()]
-    return min((int(limit) for limit in limits if limit.isdecimal()), default=None)

@@ -1,13 +1,13 @@
 """Filtering that keeps every second row and column, for the metrics' pyramids and wavelets."""
 
 from collections.abc import Sequence
-from functools import cache
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pyfuse.devices import cache_tensors
 from pyfuse.errors import InputError
 from pyfuse.ops.checks import check_size
 from pyfuse.ops.dispatch import Op
@@ -30,8 +30,7 @@ def _upload(filters: Sequence[Sequence[float]], device: torch.device) -> Tensor:
     return torch.tensor(filters, dtype=torch.float64, device=device)
 
 
-# Copying to a GPU waits for it. What is kept may later meet autograd, so it must be no inference tensor.
-_upload_once = cache(torch.inference_mode(False)(_upload))
+_upload_once = cache_tensors(_upload)  # copying to a GPU waits for it
 
 
 class ShrinkIn(NamedTuple):

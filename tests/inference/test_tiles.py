@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from pyfuse import devices
 from pyfuse.errors import InputError
 from pyfuse.inference import forward, fuse
 from pyfuse.inference.tiles import plan_tiles
@@ -136,8 +137,8 @@ def test_a_containers_limit_counts(line, file, tmp_path, monkeypatch):
     (tmp_path / file).write_text("1000000\n")
     (tmp_path / "memory.max").write_text("max\n")
     (tmp_path / "cgroup").write_text(f"{line}\n")
-    monkeypatch.setattr(forward, "_container_limit", forward._container_limit.__wrapped__)
+    monkeypatch.setattr(devices, "_container_limit", devices._container_limit.__wrapped__)
     assert forward.memory_budget(CPU) > 0
-    monkeypatch.setattr(forward, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(forward, "_MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr(devices, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(devices, "_MEMBERSHIP", tmp_path / "cgroup")
     assert forward.memory_budget(CPU) == 0

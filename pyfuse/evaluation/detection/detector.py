@@ -31,6 +31,7 @@ class Detector:
 
     def __init__(self, source: str, device: str = "auto") -> None:
         self.source = source
+        self.name = Path(source).resolve().name if Path(source).is_dir() else source  # for files that are passed on
         self._device = choose_device(device)
         self._processor, model = _load(source)
         self._model = model.to(self._device).eval()
