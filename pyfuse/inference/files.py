@@ -20,12 +20,12 @@ from pyfuse.distributed import Cluster
 from pyfuse.errors import InputError
 from pyfuse.inference.fuser import FuseOptions, Fuser, has_short_kernels
 from pyfuse.inference.replay import describe_layers
-from pyfuse.io import OutputGuard, Pair, Pairing, load_picture, write_image
+from pyfuse.io import OutputGuard, Pair, Pairing, write_image
 from pyfuse.io.metadata import Metadata, is_geotiff
+from pyfuse.io.outputs import check_format
 from pyfuse.io.picture import MAX_MEGAPIXELS
 from pyfuse.io.read import read_by_plugin
 from pyfuse.io.thermal import Window
-from pyfuse.io.write import check_format, result_mark
 from pyfuse.models import ModelSource
 from pyfuse.models.checkpoint import PathLike
 from pyfuse.torch_private import has_global_hooks
@@ -35,7 +35,6 @@ Outcome = tuple[Pair, InputError | OSError | None]
 _QUEUE_LENGTH = 2  # results waiting to be written
 _LARGE = 16_000_000  # pixels, past which a pair has the memory to itself
 _PAIR_ERRORS = (InputError, OSError)  # a broken backend would fail every pair, so it ends the job
-_FINGERPRINT_DIGITS = 32  # as EXIF's ImageUniqueID has
 
 
 class _Task(NamedTuple):
@@ -83,9 +82,11 @@ def fuse_file(
     (210, 200, 174)
     """
     options, target = FuseOptions.among(locals()), Path(output)
-    OutputGuard([Path(ir), Path(vi or ir)], overwrite=overwrite).claim(target)
+    sources = Path(ir), Path(vi or ir)
+    guard = OutputGuard(sources, overwrite=overwrite).made_from(sources)
+    guard.claim(target)
     check_format(target, depth)
-    task = _read(Fuser(model, options, weights=weights, device=device), ir, vi, target, None)
+    task = _read(Fuser(model, options, weights=weights, device=device), ir, vi, target, guard)
     task.write(task.fuse())
 
 
@@ -139,16 +140,18 @@ def fuse_folder(
     fuser = Fuser(model, options, weights=weights, device=device)
     job = _job_digest(fuser)
     folder.mkdir(parents=True, exist_ok=True)
-    guard = OutputGuard(pairing.files, overwrite=overwrite)
+    outputs = OutputGuard(pairing.files, overwrite=overwrite)
 
     def prepare(pair: Pair) -> _Task | None:
         georeferenced = not strip_metadata and is_geotiff(pair.vi)
         target = folder / f"{pair.name}{suffix or ('.tif' if georeferenced else '.png')}"
-        guard.claim(target)
-        fingerprint = _fingerprint(job, pair)
-        if resume and fingerprint and _is_fresh(target, fingerprint, max_megapixels):
+        recipe = None if read_by_plugin(pair.ir) or read_by_plugin(pair.vi) else job
+        guard = outputs.made_from([pair.ir, pair.vi], recipe)
+        if not resume:
+            guard.claim(target)
+        elif guard.resume(target):
             return None
-        return _read(fuser, pair.ir, pair.vi, target, fingerprint)
+        return _read(fuser, pair.ir, pair.vi, target, guard)
 
     pairs = share_of(pairing, cluster or Cluster())
     threads, leave_a_core = torch.get_num_threads(), len(pairs) > 1 and has_short_kernels(fuser)
@@ -189,14 +192,14 @@ def share_of(pairing: Pairing, cluster: Cluster) -> list[Pair]:
     return [pair for pair in pairing.pairs if pair.name.casefold() in names]
 
 
-def _read(fuser: Fuser, ir: PathLike, vi: PathLike | None, target: Path, fingerprint: str | None) -> _Task:
+def _read(fuser: Fuser, ir: PathLike, vi: PathLike | None, target: Path, guard: OutputGuard) -> _Task:
     pair = fuser.options.load(ir, vi)
     pixels = prod(pair.vi.pixels.shape[:2])
     metadata = Metadata() if fuser.options.strip_metadata else pair.vi.metadata()
-    if metadata.geotiff and metadata.turned:
+    if metadata.geotiff and metadata.orientation > 1:
         cause = "turning the picture upright voids its GeoTIFF tags"
         raise InputError(cause, subject=pair.name, remedy="use {strip_metadata:True}")
-    return _Task(fuser.prepare(pair), lambda fused: write_image(target, fused, metadata, fingerprint), pixels)
+    return _Task(fuser.prepare(pair), lambda fused: write_image(target, fused, metadata, guard=guard), pixels)
 
 
 def _outcome(pair: Pair, write: Future[None]) -> Outcome:
@@ -223,22 +226,3 @@ def _job_digest(fuser: Fuser) -> bytes | None:
     for name, weights in fuser.model.state_dict().items():
         digest.update(name.encode() + weights.cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes())
     return digest.digest()
-
-
-def _fingerprint(job: bytes | None, pair: Pair) -> str | None:
-    """By content, since copies and restored backups change or keep a file's time at will."""
-    if job is None or read_by_plugin(pair.ir) or read_by_plugin(pair.vi):
-        return None
-    digest = hashlib.sha256(job)
-    for path in (pair.ir, pair.vi):
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()[:_FINGERPRINT_DIGITS]
-
-
-def _is_fresh(result: Path, fingerprint: str, max_megapixels: float) -> bool:
-    """Whether `result` bears the fingerprint and is whole: a copy of it may have been cut short."""
-    try:
-        return result_mark(result) == fingerprint and bool(load_picture(result, "fused", max_megapixels=max_megapixels))
-    except InputError:
-        return False

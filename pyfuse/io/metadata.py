@@ -10,9 +10,15 @@ from PIL import Image
 from PIL.ExifTags import IFD, Base
 from PIL.TiffImagePlugin import ImageFileDirectory_v2
 
+from pyfuse.errors import Note
+
 Tags = dict[int, Any]
 
 SOFTWARE = "pyfuse"
+LEFT_OUT = Note(
+    "Left out tags that may tell a place, a camera or a person (GPS position, serial numbers, owner, comments, XMP)",
+    remedy="{keep_metadata:True} keeps them",
+)
 
 # The main directory also lays out the source's pixels and points to its thumbnail, so only these are taken.
 _MAIN = (
@@ -36,18 +42,19 @@ class Metadata:
     photo: Tags = field(default_factory=dict)
     gps: Tags = field(default_factory=dict)
     geotiff: Tags = field(default_factory=dict)
-    turned: bool = False  # the file stores its pixels otherwise than upright
+    orientation: int = 1  # EXIF's, which says how the stored pixels were turned upright
+    xmp: bytes | None = None
 
     @classmethod
-    def of(cls, exif: Image.Exif) -> Self:
+    def of(cls, exif: Image.Exif, xmp: bytes | None = None) -> Self:
         """What stays true of an upright picture made from this one. A TIFF's file must still be open."""
         main = _readable(exif, _MAIN)
         if Base.BitsPerSample in exif:  # TIFF writers describe their own layout there
             main.pop(Base.ImageDescription, None)
-        turned = exif.get(Base.Orientation) in range(2, 9)
-        stale = _STALE + (_STORED_AXES if turned else ())
+        orientation = exif[Base.Orientation] if exif.get(Base.Orientation) in range(2, 9) else 1
+        stale = _STALE + (_STORED_AXES if orientation > 1 else ())
         photo = {tag: value for tag, value in _directory(exif, IFD.Exif).items() if tag not in stale}
-        return cls(main, photo, _directory(exif, IFD.GPSInfo), _readable(exif, _GEOTIFF), turned)
+        return cls(main, photo, _directory(exif, IFD.GPSInfo), _readable(exif, _GEOTIFF), orientation, xmp)
 
     def to_exif(self, width: int, height: int, fingerprint: str | None) -> Image.Exif:
         """The tags of a result, but for the GeoTIFF ones."""

@@ -96,7 +96,7 @@ def test_resume_keeps_whole_results_only(resume, model, tmp_path, options):
     assert third.stat().st_ino == untouched
 
 
-def test_resume_sees_through_an_unchanged_size_and_time(resume, model, tmp_path):
+def test_resume_sees_through_an_unchanged_size_and_time(resume, model, pairing, tmp_path):
     source = tmp_path / "vi_01.png"
     Image.new("L", (8, 6), 1).save(source, "BMP")
     resume(model)
@@ -104,7 +104,9 @@ def test_resume_sees_through_an_unchanged_size_and_time(resume, model, tmp_path)
     Image.new("L", (8, 6), 99).save(source, "BMP")
     os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert source.stat().st_size == before.st_size
-    assert resume(model) == ["01"]
+    errors = [error for _, error in fuse_folder(pairing, tmp_path / "out", model, resume=True) if error]
+    assert [error.note.cause for error in errors] == ["exists and was made from other sources"]
+    assert resume(model, overwrite=True) == ["01"]
 
 
 def test_resume_redoes_all_for_other_options_or_weights(resume, model):
