@@ -1,5 +1,8 @@
-"""The general picture formats: NPY, TIFF, and all that Pillow reads. A camera's own format has a file to itself."""
+"""The general picture formats: NPY and all that Pillow reads. TIFF and each camera's format have their own files."""
 
+import math
+import re
+import struct
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,13 +11,16 @@ from typing import Any, BinaryIO, NamedTuple
 
 import imagecodecs
 import numpy as np
-import tifffile
 from PIL import ExifTags, Image
 
-from pyfuse.io.metadata import Metadata
-from pyfuse.io.picture import Picture, too_large
+from pyfuse.io.colour import cmyk_to_srgb, profile_of
+from pyfuse.io.metadata import SOFTWARE, Metadata
+from pyfuse.io.picture import Picture, several_pictures, too_large
 
-_PNG_BIT_DEPTH_OFFSET = 24
+_PNG_BIT_DEPTH = 8  # its place in the IHDR chunk
+_BMP_HEADER = 14
+_LARGEST_PROFILE = 2**24
+_ONE_PICTURE_IN_PARTS = ("MPO", "PSD")  # whose further frames are previews, gain maps or layers
 
 _lock = threading.Lock()
 _limits: list[int] = []  # in pixels, of the reads under way in any thread
@@ -33,34 +39,35 @@ class Contents(NamedTuple):
 
 def open_npy(file: BinaryIO, max_megapixels: float) -> Contents:
     mapped = np.load(file.name, mmap_mode="r")
-    return Contents(mapped.shape, lambda: Picture(np.array(mapped)))
 
+    def decode() -> Picture:
+        file.seek(mapped.offset + mapped.nbytes)
+        if file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX:  # saved to one open file in turn
+            raise several_pictures("several")
+        return Picture(np.array(mapped))
 
-def open_tiff(file: BinaryIO, max_megapixels: float) -> Contents:
-    page = tifffile.TiffFile(file).pages.first
-    channels = min(page.samplesperpixel, 4) if page.bitspersample <= 8 else page.samplesperpixel
-    return Contents((page.imagelength, page.imagewidth, channels), lambda: _decode_tiff(page, file))
+    return Contents(mapped.shape, decode)
 
 
 def open_pillow(file: BinaryIO, max_megapixels: float) -> Contents:
-    start = file.read(_PNG_BIT_DEPTH_OFFSET + 1)
     image = Image.open(file)  # given a path, Pillow would map a TIFF into memory and scramble a rotated picture
 
     def decode() -> Picture:
-        picture = _decode_image(image)
-        if image.format == "PNG" and start[_PNG_BIT_DEPTH_OFFSET] == 16 and image.mode != "I;16":
-            file.seek(0)  # Pillow drops the low byte of every 16-bit PNG but a plain grey one
-            return replace(picture, pixels=upright(imagecodecs.png_decode(file.read()), orientation_of(image)))
-        if image.format == "PPM" and image.mode == "I":
-            return replace(picture, pixels=picture.pixels.astype(np.uint16))
-        return picture
+        if getattr(image, "is_animated", False) and image.format not in _ONE_PICTURE_IN_PARTS:
+            raise several_pictures(getattr(image, "n_frames", "several"))
+        if image.format == "PNG":
+            return _decode_png(image, file)
+        if image.format == "PPM" and image.mode in ("L", "I", "RGB"):
+            return _decode_netpbm(image, file)
+        picture = decode_image(image)
+        return replace(picture, profile=_bmp_profile(file)) if image.format == "BMP" else picture
 
     return image_contents(image)._replace(picture=decode)
 
 
 def image_contents(image: Image.Image) -> Contents:
     channels = 3 if image.mode == "CMYK" else len(image.getbands())
-    return Contents((image.height, image.width, channels), lambda: _decode_image(image))
+    return Contents((image.height, image.width, channels), lambda: decode_image(image))
 
 
 def orientation_of(image: Image.Image) -> int:
@@ -98,32 +105,94 @@ def pillow_limit(max_megapixels: float) -> Iterator[None]:
             Image.MAX_IMAGE_PIXELS = max(_limits, default=_callers_limit)
 
 
-def _decode_tiff(page: tifffile.TiffPage, file: BinaryIO) -> Picture:
-    exif = Image.Exif()
-    exif.endian, exif.bigtiff = page.parent.byteorder, page.parent.is_bigtiff
-    exif.load_from_fp(file, page.offset)
-    metadata, no_data = Metadata.of(exif), page.tags.valueof("GDAL_NODATA")  # while the file is open
-    plain = page.photometric in (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB)
-    if page.bitspersample < 8 or (page.bitspersample == 8 and not plain):  # Pillow knows palettes, CMYK and YCbCr
-        return Picture(_decode_image(Image.open(file)).pixels, metadata=lambda: metadata)
-    if not plain:
-        raise ValueError("past 8 bits a TIFF must be RGB, or grey with black at zero")
-    if np.add(page.dataoffsets, page.databytecounts).max() > page.parent.filehandle.size:
-        raise ValueError("it is cut short")  # the JPEG decoder would make up the rest
-    stored = np.moveaxis(page.asarray(), 0, -1) if page.axes == "SYX" else page.asarray()
-    pixels, valid = upright(stored, exif.get(ExifTags.Base.Orientation, 1)), None
-    if page.bitspersample == 8:  # where the no-data value is also an ordinary level
-        pixels = pixels[..., :4] if pixels.ndim == 3 else pixels
-    elif no_data:
-        valid = (np.atleast_3d(pixels)[..., : 3 if pixels.shape[2:] >= (3,) else 1] != float(no_data)).any(axis=2)
-    return Picture(pixels, valid=None if valid is None or valid.all() else valid, metadata=lambda: metadata)
-
-
-def _decode_image(image: Image.Image) -> Picture:
+def decode_image(image: Image.Image, cicp: bytes | None = None) -> Picture:
+    """Grey or RGB, with straight alpha as a further channel if the image has any kind of transparency."""
     image.load()  # first, because loading a TIFF applies and removes its orientation
     exif, orientation = image.getexif(), orientation_of(image)
-    if image.mode in ("P", "PA"):
-        image = image.convert("RGBA")
-    elif not image.mode.startswith(("I", "F")) and image.mode not in ("L", "LA", "RGB", "RGBA"):
-        image = image.convert("RGB")
-    return Picture(upright(np.asarray(image), orientation), metadata=lambda: Metadata.of(exif))
+    profile, deep = profile_of(image, exif, cicp), image.mode.startswith(("I", "F"))
+    mode = (
+        "L" if Image.getmodebase(image.mode) == "L" and image.mode != "1" else "RGB"
+    ) + "A" * image.has_transparency_data
+    if image.mode == "CMYK":
+        pixels, profile = cmyk_to_srgb(np.asarray(image), profile), None
+    else:
+        pixels = np.asarray(image if deep or image.mode == mode else image.convert(mode))
+    pixels, keyed = upright(pixels, orientation), "transparency" in image.info
+    return Picture(
+        pixels,
+        valid=pixels != image.info["transparency"] if deep and keyed else None,
+        metadata=lambda: Metadata.of(exif),
+        has_alpha=True if keyed or image.mode in ("P", "PA", "LA", "La", "RGBa") else None,
+        full_scale=own_full_scale(exif, pixels),
+        profile=profile,
+    )
+
+
+def own_full_scale(exif: Image.Exif, pixels: np.ndarray) -> int | None:
+    """pyfuse's own 16-bit results use the whole range, however dark they are."""
+    deep = pixels.dtype.kind == "u" and pixels.itemsize == 2
+    return 65535 if deep and str(exif.get(ExifTags.Base.Software)).startswith(SOFTWARE) else None
+
+
+def _decode_png(image: Image.Image, file: BinaryIO) -> Picture:
+    chunks = _png_header(file)
+    picture = decode_image(image, chunks.get(b"cICP"))
+    if chunks[b"IHDR"][_PNG_BIT_DEPTH] < 16:
+        return picture
+    pixels = picture.pixels
+    if image.mode != "I;16":
+        file.seek(0)  # Pillow drops the low byte of every 16-bit PNG but a plain grey one
+        pixels = upright(imagecodecs.png_decode(file.read()), orientation_of(image))
+    colours = np.atleast_3d(pixels)[..., : 3 if pixels.shape[2:] >= (3,) else 1]
+    stated = _png_full_scale(colours, chunks[b"sBIT"][0]) if chunks.get(b"sBIT") else None
+    return replace(picture, pixels=pixels, full_scale=stated or own_full_scale(image.getexif(), pixels))
+
+
+def _png_header(file: BinaryIO) -> dict[bytes, bytes]:
+    """How each chunk before the pixels starts. Pillow keeps none that it does not know."""
+    chunks, offset = {}, 8
+    while b"IDAT" not in chunks:
+        file.seek(offset)
+        length, kind = struct.unpack(">I4s", file.read(8))
+        chunks[kind], offset = file.read(min(length, 16)), offset + length + 12
+    return chunks
+
+
+def _png_full_scale(samples: np.ndarray, bits: int) -> int:
+    """The standard has samples of `bits` significant bits scaled up to 16, but some cameras store them as they are."""
+    top, peak = 2**bits - 1, samples.max()
+    if not 0 < bits < 16 or peak > top:
+        return 65535
+    levels = samples >> (16 - bits)
+    scaled = (
+        np.array_equal(levels << (16 - bits), samples) or np.abs(levels * np.float32(65535 / top) - samples).max() <= 1
+    )
+    return 65535 if scaled and peak < 0.95 * top else top  # a dark picture would hardly end just there
+
+
+def _decode_netpbm(image: Image.Image, file: BinaryIO) -> Picture:
+    """The samples as they are stored. Pillow would rescale them, and cut colour to 8 bits."""
+    codec, _, offset, arguments = image.tile[0]
+    maxval = arguments[-1] if isinstance(arguments, tuple) else 255 if image.mode != "I" else 65535
+    dtype, shape = np.dtype("u1" if maxval < 256 else "u2"), (image.height, image.width, len(image.getbands()))
+    file.seek(offset)
+    if codec == "ppm_plain":
+        samples = np.fromstring(re.sub(rb"#.*", b"", file.read()), dtype, sep=" ")[: math.prod(shape)]
+    else:
+        samples = np.fromfile(file, dtype.newbyteorder(">"), math.prod(shape)).astype(dtype, copy=False)
+        if re.match(rb"\s*P[1-6]\s", file.read(8)):
+            raise several_pictures("several")
+    if samples.size < math.prod(shape):
+        raise ValueError("it is cut short")
+    pixels = samples.reshape(shape if shape[2] > 1 else shape[:2])
+    return Picture(pixels, full_scale=None if maxval == 65535 else maxval)  # which writers put whatever the sensor
+
+
+def _bmp_profile(file: BinaryIO) -> bytes | None:
+    """The profile that a BMP of version 5 embeds. Pillow does not look for it."""
+    file.seek(_BMP_HEADER)
+    size, space, offset, length = struct.unpack("<I52x4s52xII", file.read(120).ljust(120))
+    if size < 124 or space != b"DEBM":
+        return None
+    file.seek(_BMP_HEADER + offset)
+    return file.read(min(length, _LARGEST_PROFILE))

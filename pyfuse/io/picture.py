@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
@@ -16,9 +17,6 @@ MAX_MEGAPIXELS = 200.0
 
 _ROUNDING_SLACK = 1 / 255
 _BAND_PIXELS = 2**16
-# JPEG's chroma noise stays under this spread between channels; a logo stays under this share of pixels.
-_COLOUR_SPREAD = 1 / 8
-_COLOUR_SHARE = 0.005
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,9 +32,13 @@ class Picture:
         valid: Boolean (H, W), false where nothing was measured. None if no pixel is missing.
         metadata: A function that gives the file's EXIF, GPS and GeoTIFF tags, which are parsed only on demand.
         name: What errors call the picture.
-        white: The sample value of white, if the unit is "levels". By default it is 255, 65535 or, for floats, 1.
+        white: The sample value of white, if the unit is "levels". By default the file or the samples tell.
         alpha: Opacity as (H, W) uint8 or uint16, if some pixel is partly transparent. `valid` is false where it is 0.
         stored_in_colour: Whether a visible picture came with three channels, even if they proved equal.
+        has_alpha: Whether a second or fourth channel is opacity. With None it is, unless it has a sensor's grain.
+        full_scale: The largest sample value that the file allows, if it says, such as 4095 for a 12-bit TIFF.
+        profile: The ICC profile of the stored colours. `load_visible` converts them to sRGB, and leaves None.
+        path: The file that it was read from, if any.
 
     >>> import numpy as np
     >>> from pyfuse.io import Picture
@@ -52,12 +54,16 @@ class Picture:
     white: float | None = None
     alpha: np.ndarray | None = None
     stored_in_colour: bool = False
+    has_alpha: bool | None = None
+    full_scale: float | None = None
+    profile: bytes | None = None
+    path: Path | None = None
 
     def choose_window(self, window: Window | None = None) -> Window:
         """The infrared values to show as black and white.
 
         They are `window` if it is given, 0 and `white` for a finished picture, and else found from the pixels.
-        A `window` far below every value, such as degrees for a file of counts, raises InputError.
+        A `window` that misses every value, such as degrees for a file of counts, raises InputError.
 
         >>> import numpy as np
         >>> from pyfuse.io import load_infrared
@@ -90,7 +96,7 @@ class LoadedPair(NamedTuple):
         ir: The infrared `Picture`, as `load_infrared` gives it.
         vi: The visible `Picture`, as `load_visible` gives it.
         placement: Where the file says that the infrared lies, or None. It is a 3x3 matrix from infrared to visible
-            pixels, as in `pyfuse.alignment.Alignment`, or a `pyfuse.alignment.Warp`.
+            pixels as in `pyfuse.alignment.Alignment`, a `pyfuse.alignment.Warp`, or the coordinates of two rasters.
 
     >>> import numpy as np
     >>> from pyfuse.io import load_pair
@@ -108,7 +114,7 @@ class LoadedPair(NamedTuple):
 def named(source: Picture | np.ndarray, name: str, max_megapixels: float = np.inf) -> Picture:
     """What a reader or a caller gave, as a `Picture` of this name. Raises InputError unless its fields fit together."""
     picture = replace(source, name=name) if isinstance(source, Picture) else Picture(source, name=name)
-    pixels, valid = picture.pixels, picture.valid
+    pixels, valid, alpha = picture.pixels, picture.valid, picture.alpha
     if not isinstance(pixels, np.ndarray):
         raise InputError(f"a picture's pixels must be an array, not {type(pixels).__name__}", subject=name)
     if pixels.dtype.kind not in "uif":
@@ -118,13 +124,15 @@ def named(source: Picture | np.ndarray, name: str, max_megapixels: float = np.in
         raise InputError(f"the unit must be levels, counts or degrees, not {picture.unit!r}", subject=name)
     if valid is not None and (getattr(valid, "dtype", None), np.shape(valid)) != (bool, pixels.shape[:2]):
         raise InputError(f"`valid` must be a boolean array of shape {pixels.shape[:2]}", subject=name)
+    if alpha is not None and (getattr(alpha, "dtype", None) not in ("u1", "u2") or alpha.shape != pixels.shape[:2]):
+        raise InputError(f"`alpha` must be a uint8 or uint16 array of shape {pixels.shape[:2]}", subject=name)
     return picture
 
 
 def check_shape(shape: tuple[int, ...], subject: Subject, max_megapixels: float) -> None:
     """Raises InputError unless this is the shape of a picture within the limit."""
     if 0 in shape or len(shape) not in (2, 3) or shape[2:] > (4,):
-        raise InputError(f"expected a shape of (H, W) or (H, W, 1 to 4), not {shape}", subject=subject)
+        raise InputError(f"expected a shape of (H, W) or (H, W, 1 to 4), for one picture, not {shape}", subject=subject)
     if shape[0] * shape[1] > max_megapixels * 10**6:
         raise too_large(max_megapixels, subject)
 
@@ -134,68 +142,8 @@ def too_large(limit: float, subject: Subject = None) -> InputError:
     return InputError(cause, subject=subject, remedy="{max_megapixels} raises it")
 
 
-def as_infrared(picture: Picture, false_colour: bool) -> Picture:
-    """A stored picture as one plane of infrared, with its unit, mask and white filled in."""
-    pixels, unit, valid = _without_spare_channels(picture.pixels), picture.unit, picture.valid
-    if pixels.ndim == 3:
-        if not false_colour and _is_coloured(pixels):
-            raise InputError(
-                "the infrared picture is in colour, and false colour is not intensity; export it as grey or raw data, "
-                "and check that infrared is given first",
-                subject=picture.name,
-                remedy="{false_colour:True} takes its brightness instead",
-            )
-        pixels = np.concatenate([luma(pixels[rows].astype(np.float32)) for rows in bands(pixels)])
-    if valid is not None:
-        pixels = np.where(valid, pixels, np.float32(np.nan))
-    finished = picture.pixels.dtype == np.uint8
-    if pixels.dtype.kind == "f":
-        if not (finite := np.isfinite(pixels)).any():
-            raise InputError("every value is NaN or infinite", subject=picture.name)
-        valid = None if finite.all() else finite
-        if picture.pixels.dtype.kind == "f" and unit in (None, "levels"):
-            finished = is_unit_range(pixels.min(initial=np.inf, where=finite), pixels.max(initial=0, where=finite))
-    unit = unit or ("levels" if finished or picture.white else "counts")
-    if unit == "levels" and not (finished or picture.white or picture.pixels.dtype == np.uint16):
-        raise InputError("levels other than uint8, uint16 or floats in 0-1 must state `white`", subject=picture.name)
-    white = (picture.white or white_level(picture.pixels.dtype)) if unit == "levels" else None
-    return replace(picture, pixels=pixels, unit=unit, valid=valid, white=white)
-
-
-def as_visible(picture: Picture) -> Picture:
-    """A stored picture as grey or RGB levels: uint8, uint16 or floats in 0-1."""
-    pixels = _without_spare_channels(picture.pixels)
-    if picture.white not in (None, white_level(pixels.dtype)):
-        pixels = np.divide(pixels, picture.white, dtype=np.float32)
-    if pixels.dtype.kind != "u" or pixels.itemsize > 2:
-        low, high = pixels.min(), pixels.max()
-        if pixels.dtype.kind != "f" or not is_unit_range(low, high):
-            found = f"values from {low:g} to {high:g}" if np.isfinite([low, high]).all() else "NaN or infinity"
-            cause = f"must be uint8, uint16 or float in 0-1, not {pixels.dtype} with {found}"
-            raise InputError(cause, subject=picture.name)
-        pixels = pixels if low >= 0 and high <= 1 else pixels.clip(0, 1)
-    in_colour = picture.stored_in_colour or picture.pixels.shape[2:] >= (3,)
-    return replace(picture, pixels=pixels, unit="levels", white=white_level(pixels.dtype), stored_in_colour=in_colour)
-
-
-def _without_spare_channels(pixels: np.ndarray) -> np.ndarray:
-    """The picture as (H, W), or as (H, W, 3) if its channels differ. Alpha is dropped."""
-    if pixels.ndim == 2:
-        return pixels
-    grey = pixels.shape[2] < 3 or all(
-        np.array_equal(part[..., 0], part[..., channel], equal_nan=pixels.dtype.kind == "f")
-        for part in (pixels[::16, ::16], pixels)  # a sample decides most colour pictures
-        for channel in (1, 2)
-    )
-    return pixels[..., 0] if grey else pixels[..., :3]
-
-
-def _is_coloured(rgb: np.ndarray) -> bool:
-    """Whether the channels differ by more than noise and a logo explain."""
-    full_range = 255 if rgb.dtype == np.uint8 else float(np.nanmax(rgb)) - float(np.nanmin(rgb))
-    spreads = (np.ptp(np.moveaxis(rgb[rows], -1, 0).astype(np.float32, order="C"), axis=0) for rows in bands(rgb))
-    coloured = sum(np.count_nonzero(spread > _COLOUR_SPREAD * full_range) for spread in spreads)
-    return bool(coloured > _COLOUR_SHARE * rgb[..., 0].size)
+def several_pictures(count: int | str) -> InputError:
+    return InputError(f"holds {count} pages or frames, and only one can be meant; save each as a file of its own")
 
 
 def luma[Pixels: Any](rgb: Pixels) -> Pixels:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,11 +14,15 @@ from PIL import Image
 
 from pyfuse.errors import InputError, PyfuseError, about
 from pyfuse.io.flir import open_flir
-from pyfuse.io.formats import Contents, image_contents, open_npy, open_pillow, open_tiff, pillow_limit
+from pyfuse.io.formats import Contents, image_contents, open_npy, open_pillow, pillow_limit
+from pyfuse.io.levels import as_infrared, as_visible
 from pyfuse.io.mfnet import split_channels
 from pyfuse.io.pair_names import Pair
-from pyfuse.io.picture import MAX_MEGAPIXELS, LoadedPair, Picture, as_infrared, as_visible, check_shape, named, to_unit
-from pyfuse.io.thermal import Window
+from pyfuse.io.paths import check_file, refuse_unread_format
+from pyfuse.io.picture import MAX_MEGAPIXELS, LoadedPair, Picture, check_shape, named, to_unit
+from pyfuse.io.raster import place
+from pyfuse.io.thermal import SeriesWindow, Window, check_window, meets_window
+from pyfuse.io.tiff import open_tiff
 
 ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray | Picture
 """What a picture may be given as: a path, a PIL image, a channels-last array, or a `Picture`."""
@@ -140,7 +144,8 @@ def load_pair(
         infrared, visible, placement = _unpack(ir, thermal_alpha, max_megapixels)
     else:
         infrared = load_picture(ir, "ir", max_megapixels=max_megapixels)
-        visible, placement = load_picture(vi, "vi", max_megapixels=max_megapixels), None
+        visible = load_picture(vi, "vi", max_megapixels=max_megapixels)
+        visible, placement = replace(visible, has_alpha=False) if thermal_alpha else visible, place(infrared, visible)
     visible = replace(visible, white=visible_white or visible.white)
     name = " and ".join(dict.fromkeys((infrared.name, visible.name)))
     return LoadedPair(name, as_infrared(infrared, false_colour), as_visible(visible), placement)
@@ -163,6 +168,23 @@ def load_item(item: PairSource, load: Callable[..., LoadedPair] = load_pair) -> 
     return load(ir, vi)
 
 
+def series_window(
+    window: Window | None, items: Iterable[PairSource], load: Callable[..., LoadedPair] = load_pair
+) -> Window | None:
+    """The window for a job on many pairs, some of which it may miss. Raises InputError if it misses them all."""
+    if window is None:
+        return None
+    missed = None
+    for item in items:
+        with suppress(InputError):  # the job reports this when it comes to that pair
+            missed = load_item(item, load).ir
+            if meets_window(missed.pixels, window):
+                return SeriesWindow(window)
+    if missed:
+        check_window(missed.pixels, (window[0], window[1]), missed.name)
+    return SeriesWindow(window)
+
+
 def load_infrared(
     source: ImageSource, *, false_colour: bool = False, max_megapixels: float = MAX_MEGAPIXELS
 ) -> Picture:
@@ -182,16 +204,16 @@ def load_infrared(
 
 
 def load_visible(source: ImageSource, *, max_megapixels: float = MAX_MEGAPIXELS) -> Picture:
-    """Reads a visible picture alone: (H, W, 3) if it has colour, else (H, W). Alpha is dropped.
+    """Reads a visible picture alone: (H, W, 3) if it has colour, else (H, W). Alpha goes to `valid` and `alpha`.
 
-    Its samples are uint8, uint16 or floats in 0-1, and any others raise InputError. They may share memory with
-    `source`. A file over `max_megapixels` is refused from its header.
+    Its samples are sRGB, and span the range of uint8, uint16 or 0-1 floats: 12-bit data in 16 bits is scaled up. They
+    may share memory with `source`. A file over `max_megapixels` is refused from its header.
 
     >>> import numpy as np
     >>> from pyfuse.io import load_visible
-    >>> picture = load_visible(np.full((1, 2, 3), 9, np.uint16))
+    >>> picture = load_visible(np.array([[819, 4095]], np.uint16))
     >>> picture.pixels.tolist(), picture.white
-    ([[9, 9]], 65535)
+    ([[13107, 65535]], 65535)
     """
     return as_visible(load_picture(source, "vi", max_megapixels=max_megapixels))
 
@@ -212,7 +234,9 @@ def load_picture(source: ImageSource, role: str, *, max_megapixels: float = MAX_
         return named(source, name)
     with _opened(source, name, max_megapixels) as contents:
         decode = contents.infrared if role == "ir" and contents.infrared else contents.picture
-        return named(decode(), name, max_megapixels)
+        picture = named(decode(), name, max_megapixels)
+    file = getattr(source, "filename", None) if isinstance(source, Image.Image) else source
+    return replace(picture, path=Path(os.fsdecode(file))) if file else picture
 
 
 def read_infrared(
@@ -285,6 +309,7 @@ def _opened(source: ImageSource, name: str, max_megapixels: float) -> Iterator[C
             if isinstance(source, Image.Image):
                 contents = open_flir(source, max_megapixels) or image_contents(source)
             elif isinstance(source, str | os.PathLike):
+                check_file(source)
                 contents = _file_contents(stack.enter_context(Path(source).open("rb")), max_megapixels)
             else:
                 raise InputError(f"expected a path, a PIL image or an array, not {type(source).__name__}")
@@ -295,6 +320,7 @@ def _opened(source: ImageSource, name: str, max_megapixels: float) -> Iterator[C
         with about(name):
             raise
     except Image.UnidentifiedImageError as error:
+        refuse_unread_format(name)
         remedy = "" if Path(name).suffix.lower() in {"", *known_suffixes()} else f"for a new format, {ADD_READER}"
         raise InputError("not an image in a known format", subject=name, remedy=remedy) from error
     except Exception as error:  # on damaged data the decoders raise nearly every type there is

@@ -1,5 +1,6 @@
 """Map raw thermal counts or temperatures to 0-1."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,21 @@ _SCENE_MARGIN = 0.5  # how far a target may widen either end of the window, in s
 _NOISE_MARGIN = 32  # ...or in steps of its noise, where that is further
 _FAR = 5  # in spans of a window
 _SAMPLE_PIXELS = 2**21
+_SCENE_SAMPLES = 2**14
 # What is written where nothing was measured: zero, a sensor's full scale, or a number such as -9999.
 _FILL_VALUES = (0, 2**12 - 1, 2**14 - 1, 2**15 - 1, 2**16 - 1)
 _FILL_BELOW = -999
+# No reading at all, wherever a scene lies: a run of nines, absolute zero, or the least int16.
+_MARKERS = re.compile(r"-?9{3,}(\.9+)?|-99(\.9+)?|-273(\.15?|\.16|\.2)?|-459\.67|-3276[78]")
+_HUGE_RATIO = 30  # a number such as 65535 or 3.4e38 is a fill too, if it is this many times the scene's values
+_LEAST_KELVIN = 150  # zero is a fill only in a scene above this, which is not in Celsius
 _FILL_BLUR = 2  # pixels over which resampling mixes a fill into the scene
+
+
+class SeriesWindow(tuple[float, float]):
+    """A window for many pictures or frames. Some of them may lie wholly outside it, as a cold scene does."""
+
+    __slots__ = ()
 
 
 def apply_window(raw: Any, window: Window, *, black_hot: bool = False) -> Any:
@@ -53,18 +65,55 @@ def apply_window(raw: Any, window: Window, *, black_hot: bool = False) -> Any:
 def as_window(window: Any) -> Window:
     if np.shape(window) != (2,) or not -np.inf < window[0] < window[1] < np.inf:
         raise InputError(f"window must be two numbers, the lower first, not {window}")
-    return float(window[0]), float(window[1])
+    return window if isinstance(window, SeriesWindow) else (float(window[0]), float(window[1]))
+
+
+def meets_window(raw: np.ndarray, window: Window) -> bool:
+    """Whether the window shows anything of these values, and not all of them as black or all as white."""
+    coldest, hottest = _solid_extremes(raw)
+    return hottest >= window[0] and coldest <= window[1]
 
 
 def check_window(raw: np.ndarray, window: Window, name: str) -> None:
-    """Refuses a window in another unit, such as degrees for counts. A cold frame may well lie below a good one."""
+    """Refuses a window that would erase the picture. A `SeriesWindow` is refused only if it is far below the values."""
     low, high = window
-    if (coldest := np.fmin.reduce(raw, axis=None)) > high + _FAR * (high - low):
-        raise InputError(
-            f"the window of {low:g} to {high:g} is far below the infrared's values, which start at {coldest:g}; "
-            "give it in the file's own units",
-            subject=name or None,
-        )
+    if isinstance(window, SeriesWindow):
+        if not np.fmin.reduce(raw, axis=None) > high + _FAR * (high - low):
+            return
+    elif meets_window(raw[::8, ::8], window) or meets_window(raw, window):
+        return
+    coldest, hottest = _solid_extremes(raw)
+    side = "above" if hottest < low else "far below" if coldest > high + _FAR * (high - low) else "below"
+    raise InputError(
+        f"the window of {low:g} to {high:g} is {side} the infrared's values, which run from {coldest:g} to "
+        f"{hottest:g}; give it in the file's own units",
+        subject=name or None,
+    )
+
+
+def find_fills(values: np.ndarray, valid: np.ndarray | None, extremes: Window) -> np.ndarray | None:
+    """Where a number such as 9999, -273.15 or 3.4e38 stands in for a missing reading, or None if nowhere.
+
+    It must be one of the `extremes` of the valid values, and further from the scene than the scene's own span. So are
+    the pixels beside it into which resampling has mixed it, which count too.
+    """
+    zero_may_fill = values.dtype.kind == "f" and extremes[1] > _LEAST_KELVIN
+    suspects = [value for value in extremes if _is_marker(value) or _is_huge(value) or (zero_may_fill and not value)]
+    if not suspects:
+        return None
+    places = {value: _grown(values == value) for value in suspects}
+    usable = np.True_ if valid is None else valid.reshape(valid.shape + (1,) * (values.ndim - 2))
+    scene = values[usable & ~np.any(list(places.values()), axis=0)]
+    scene = scene if scene.size else values[usable & ~np.isin(values, suspects)]  # fills may be scattered all over
+    if not scene.size:
+        return None
+    low, high = np.percentile(scene[:: 1 + scene.size // _SCENE_SAMPLES].astype(np.float64), _PERCENTILES)
+    floor, ceiling = np.float64(2 * low - high), np.float64(2 * high - low)
+    for value, place in places.items():
+        unheard_of = abs(value) > _HUGE_RATIO * max(-low, high) if value else low > _LEAST_KELVIN
+        if (unheard_of or _is_marker(value)) and not floor <= value <= ceiling:
+            return place & ((values < floor) if value < floor else (values > ceiling))
+    return None
 
 
 def find_window(raw: np.ndarray) -> Window:
@@ -131,8 +180,18 @@ def _fills(values: np.ndarray, usable: np.ndarray, extremes: Window) -> dict[flo
     return {value: place for value, place in places.items() if 0 < high - low < max(low - value, value - high)}
 
 
+def _is_marker(value: float) -> bool:
+    return bool(_MARKERS.fullmatch(f"{value:.7g}"))
+
+
+def _is_huge(value: float) -> bool:
+    """Whether it is the end of an integer type, a large power of ten, or beyond any measurement."""
+    size = abs(value)
+    return size in (2**15 - 1, 2**16 - 1) or size >= 2**31 - 1 or (size >= 10**4 and np.log10(size).is_integer())
+
+
 def _grown(mask: np.ndarray) -> np.ndarray:
-    for lines in (mask, mask.T) * _FILL_BLUR:
+    for lines in (mask, mask.swapaxes(0, 1)) * _FILL_BLUR:
         lines[1:] |= lines[:-1]
         lines[:-1] |= lines[1:]
     return mask

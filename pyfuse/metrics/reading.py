@@ -1,6 +1,7 @@
 """Reads any pair that can be fused, registers it, and finds the part of it that can be scored."""
 
 import os
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,15 +35,25 @@ class Sources(NamedTuple):
 def read_image(source: ImageSource, role: str, max_megapixels: float = MAX_MEGAPIXELS) -> np.ndarray:
     """One picture, (H, W) or (H, W, 3): uint8 as it is stored, and anything else as 0-1 floats."""
     picture = load_picture(source, role, max_megapixels=max_megapixels)
-    if role == "ir" and ((infrared := load_infrared(picture)).unit != "levels" or infrared.valid is not None):
-        return infrared.scaled()
-    return _stored(picture)
+    if role == "ir":
+        picture = _as_finished(picture)
+        if (infrared := load_infrared(picture)).white not in (1, 255) or infrared.valid is not None:
+            return infrared.scaled()
+    return _levels(load_visible(picture).pixels, picture.pixels.shape[2:] == (3,))
 
 
-def _stored(picture: Picture) -> np.ndarray:
-    if picture.pixels.dtype == np.uint8 and picture.pixels.shape[2:] in ((), (3,)):
-        return picture.pixels
-    return to_unit(load_visible(picture).pixels)
+def _as_finished(ir: Picture) -> Picture:
+    """Infrared whose 8-bit levels were saved in 16 bits is scored by those levels, and not stretched as counts are."""
+    if ir.pixels.dtype.kind == "u" and ir.pixels.itemsize == 2 and not (ir.unit or ir.white) and ir.pixels.max() <= 255:
+        ir = replace(ir, pixels=ir.pixels.astype(np.uint8), full_scale=None)
+    return replace(ir, profile=None)
+
+
+def _levels(pixels: np.ndarray, stored_in_colour: bool = False) -> np.ndarray:
+    if pixels.dtype != np.uint8:
+        return to_unit(pixels)
+    # The conventions round colour in their own ways, even where its channels are equal.
+    return np.dstack([pixels] * 3) if stored_in_colour and pixels.ndim == 2 else pixels
 
 
 def read_sources(ir: ImageSource, vi: ImageSource | None, options: PairOptions) -> Sources:
@@ -50,13 +61,14 @@ def read_sources(ir: ImageSource, vi: ImageSource | None, options: PairOptions) 
     one_file = vi is None or (isinstance(ir, str | os.PathLike) and isinstance(vi, str | os.PathLike) and ir == vi)
     if vi is None or one_file:
         overlap = read_overlap(ir, vi, options)
-        return Sources(overlap, overlap.pair.ir[overlap.box], read_image(overlap.pair.vi, "vi")[overlap.box])
+        return Sources(overlap, overlap.pair.ir[overlap.box], _levels(overlap.pair.vi)[overlap.box])
     # The conventions need the stored channels, which a registered pair merges.
     ir, vi = (load_picture(*x, max_megapixels=options.max_megapixels) for x in ((ir, "ir"), (vi, "vi")))
-    overlap = read_overlap(ir, vi, options)
+    overlap = read_overlap(ir := _as_finished(ir), vi, options)
     changed = options.false_colour or options.window or options.black_hot or overlap.pair.coverage is not None
     as_stored = not changed and (infrared := load_infrared(ir)).white == 255 and infrared.valid is None
-    return Sources(overlap, (_stored(ir) if as_stored else overlap.pair.ir)[overlap.box], _stored(vi)[overlap.box])
+    visible = _levels(overlap.pair.vi, vi.pixels.shape[2:] == (3,))
+    return Sources(overlap, (read_image(ir, "ir") if as_stored else overlap.pair.ir)[overlap.box], visible[overlap.box])
 
 
 def register(ir: Image, vi: Image | None, fused: Image, options: PairOptions | None) -> tuple[list, Region | None]:

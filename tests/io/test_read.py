@@ -93,7 +93,7 @@ def test_truncated_files_are_named(tmp_path, suffix, dtype, kept):
     path = tmp_path / f"cut.{suffix}"
     Image.fromarray(noise(64, 64, dtype=dtype)).save(path)
     path.write_bytes(path.read_bytes()[: int(path.stat().st_size * kept)])
-    with pytest.raises(InputError, match=rf"cut\.{suffix}: (cannot be decoded|not an image)"):
+    with pytest.raises(InputError, match=rf"cut\.{suffix}: (cannot be decoded|not an image|is empty)"):
         read_infrared(path)
 
 
@@ -132,7 +132,7 @@ def test_a_geotiffs_missing_area_is_not_cold(tmp_path, dtype, marker):
 
 
 def test_a_visible_geotiff_keeps_its_pixels_and_tells_which_are_missing(tmp_path):
-    pixels = np.uint16([[[0, 0, 0], [0, 5, 9]]])
+    pixels = np.uint16([[[0, 0, 0], [0, 5, 60000]]])
     tifffile.imwrite(tmp_path / "a.tif", pixels, photometric="rgb", extratags=[(42113, "s", 0, "0")])
     picture = load_visible(tmp_path / "a.tif")
     assert (picture.pixels.tolist(), picture.valid.tolist()) == (pixels.tolist(), [[False, True]])
@@ -156,7 +156,7 @@ def test_false_colour_is_refused(convert):
     [
         (np.full((4, 4), 200.0), "values from 200 to 200"),
         (np.full((4, 4), -0.5), "values from -0.5"),
-        (np.array([[0.5, np.nan]]), "NaN"),
+        (np.array([[np.inf, np.nan]]), "NaN"),
         (np.ones((4, 4), np.int64), "int64"),
         (np.ones((4, 4), complex), "complex"),
         (np.ones((3, 8, 8)), r"\(3, 8, 8\)"),

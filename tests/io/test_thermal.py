@@ -7,7 +7,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from numpy.testing import assert_allclose, assert_array_equal
 
 from pyfuse.errors import InputError
-from pyfuse.io import read_infrared
+from pyfuse.io import load_infrared, read_infrared
 from pyfuse.io.thermal import apply_window, find_window, scene_rows, telemetry_rows
 
 
@@ -91,13 +91,13 @@ seeded = settings(derandomize=True, database=None, deadline=None, max_examples=6
     arrays(st.sampled_from(["u2", ">u2", "i1", ">i4", "u8", "f2", ">f4", "f8"]), array_shapes(min_dims=2, max_dims=2))
 )
 def test_any_values_give_a_finite_picture_in_their_order(raw):
-    finite = np.isfinite(raw)
-    assume(finite.any())
+    assume(np.isfinite(raw).any())
     before = raw.copy()
     shown = read_infrared(raw)
     assert shown.dtype == np.float32
     assert ((shown >= 0) & (shown <= 1)).all()
-    assert (np.diff(shown[finite][np.argsort(raw[finite])]) >= 0).all()
+    measured = np.isfinite(load_infrared(raw).pixels)  # which a fill is not
+    assert (np.diff(shown[measured][np.argsort(raw[measured])]) >= 0).all()
     assert_array_equal(raw, before)
 
 

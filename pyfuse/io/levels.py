@@ -1,0 +1,181 @@
+"""From a file's stored samples to the two sides of a pair: what is missing, which value is white, and which colours."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from pyfuse.errors import InputError
+from pyfuse.io.colour import to_srgb
+from pyfuse.io.mfnet import looks_thermal
+from pyfuse.io.picture import Picture, bands, is_unit_range, luma, white_level
+from pyfuse.io.raster import sidecars
+from pyfuse.io.thermal import find_fills
+
+_DEPTHS = (8, 10, 12, 14, 16)  # the bits that sensors fill
+_SAMPLE_PIXELS = 2**18
+# A satellite's band is shown up to half as much again as this percentile, so that clouds and glints do not darken it.
+_BRIGHT_PERCENTILE = 98
+_HEADROOM = 1.5
+# JPEG's chroma noise stays under this spread between channels; a logo stays under this share of pixels.
+_COLOUR_SPREAD = 1 / 8
+_COLOUR_SHARE = 0.005
+
+
+def as_infrared(picture: Picture, false_colour: bool) -> Picture:
+    """A stored picture as one plane of infrared, with its unit, mask and white filled in. No profile applies to it."""
+    picture = _without_alpha(picture)
+    pixels, unit, valid, stored = _grey_if_equal(picture.pixels), picture.unit, picture.valid, picture.pixels.dtype
+    if pixels.ndim == 3:
+        pixels = pixels if valid is None else np.where(valid[..., None], pixels, pixels[valid][0, 0])
+        if not false_colour and _is_coloured(pixels):
+            raise InputError(
+                "the infrared picture is in colour, and false colour is not intensity; export it as grey or raw data, "
+                "and check that infrared is given first",
+                subject=picture.name,
+                remedy="{false_colour:True} takes its brightness instead",
+            )
+        pixels = np.concatenate([luma(pixels[rows].astype(np.float32)) for rows in bands(pixels)])
+    finished = stored == np.uint8
+    if stored.kind != "u":
+        valid, low, high = _measured(pixels, valid, picture.name)
+        finished = stored.kind == "f" and is_unit_range(low, high)
+    if valid is not None:
+        pixels = np.where(valid, pixels, np.float32(np.nan))
+    unit = unit or ("levels" if finished or picture.white else "counts")
+    if unit == "levels" and not (finished or picture.white or stored == np.uint16):
+        raise InputError("levels other than uint8, uint16 or floats in 0-1 must state `white`", subject=picture.name)
+    white = (picture.white or picture.full_scale or white_level(stored)) if unit == "levels" else None
+    return replace(picture, pixels=pixels, unit=unit, valid=valid, white=white, profile=None)
+
+
+def as_visible(picture: Picture) -> Picture:
+    """A stored picture as grey or RGB levels in sRGB, over the whole range of uint8, uint16 or 0-1."""
+    in_colour = picture.stored_in_colour or picture.pixels.shape[2:] >= (3,)
+    picture, white, in_range = _survey(picture)
+    pixels = picture.pixels
+    if pixels.dtype.kind == "u" and pixels.itemsize <= 2:
+        if white != white_level(pixels.dtype):
+            levels = np.arange(white_level(pixels.dtype) + 1) / white
+            pixels = np.rint(levels.clip(0, 1) * white_level(pixels.dtype)).astype(f"u{pixels.itemsize}")[pixels]
+    elif white != 1 or not in_range:
+        with np.errstate(over="ignore"):
+            pixels = np.divide(pixels, white, dtype=np.float32)
+        np.nan_to_num(pixels, copy=False).clip(0, 1, out=pixels)
+    pixels = to_srgb(pixels, picture.profile)
+    finished = replace(picture, pixels=pixels, unit="levels", white=white_level(pixels.dtype), full_scale=None)
+    return replace(finished, stored_in_colour=in_colour, profile=None)
+
+
+def find_white(picture: Picture) -> float:
+    """The sample value of white in a stored visible picture: its `white`, or what its file or its samples say."""
+    return _survey(picture)[1]
+
+
+def _survey(picture: Picture) -> tuple[Picture, float, bool]:
+    """The visible picture's colour channels and mask, its white, and whether all its samples are floats in 0-1."""
+    picture = _without_alpha(picture)
+    pixels, valid, stated = _grey_if_equal(picture.pixels), picture.valid, picture.white or picture.full_scale
+    picture = replace(picture, pixels=pixels)
+    if pixels.dtype == np.uint8 or (pixels.dtype.kind == "u" and stated):
+        return picture, stated or 255, False
+    valid, low, high = _measured(pixels, valid, picture.name)
+    picture, floating = replace(picture, valid=valid), pixels.dtype.kind == "f"
+    in_range = floating and valid is None and low >= 0 and high <= 1
+    if stated:
+        return picture, stated, in_range
+    displayable = floating and is_unit_range(low, high)
+    if picture.profile and (floating or pixels.dtype.str[1:] == "u2"):  # which says what every value means
+        return picture, white_level(pixels.dtype), in_range
+    is_raster = picture.metadata().geotiff or (picture.path and sidecars(picture.path))
+    if not (displayable or is_raster or (pixels.itemsize == 2 and not floating)):
+        cause = f"must be uint8, uint16, int16 or float in 0-1, not {pixels.dtype} with values from {low:g} to {high:g}"
+        raise InputError(cause, subject=picture.name, remedy="{visible_white} says which value is white")
+    white = 1 if displayable else next((2**bits - 1 for bits in _DEPTHS if high < 2**bits), high)
+    if not is_raster and white in (1, 65535):
+        return picture, white, in_range
+    step = 1 + pixels.size // _SAMPLE_PIXELS
+    sample = pixels[::step] if valid is None else pixels[::step][valid[::step]]
+    if pixels.dtype.kind == "u" and pixels.itemsize == 2 and _was_widened(sample, int(white).bit_length()):
+        return picture, 65535, False
+    if is_raster and (floating or white > 255) and (lit := sample[sample > 0]).size:
+        bright = float(np.percentile(lit, _BRIGHT_PERCENTILE))
+        white = min(high, _HEADROOM * bright) if bright < white / 2 else white
+    return picture, white, in_range
+
+
+def _was_widened(sample: np.ndarray, bits: int) -> bool:
+    """Whether 16-bit samples that fit in `bits` are a dark picture which was scaled up to the full range.
+
+    A sensor uses its lowest bits. Eight significant bits might be 8-bit levels that were scaled up to `bits` only.
+    """
+    if not (used := int(np.bitwise_or.reduce(sample, axis=None))):
+        return False
+    spare = (used & -used).bit_length() - 1
+    return spare >= 8 or (spare >= 2 and bits - spare > 8) or not ((sample[:1] % 257).any() or (sample % 257).any())
+
+
+def _measured(pixels: np.ndarray, valid: np.ndarray | None, name: str) -> tuple[np.ndarray | None, float, float]:
+    """The mask without NaN, infinity and fills, and the least and the greatest sample within it."""
+    while True:
+        samples = pixels if valid is None else pixels[valid]
+        if not samples.size:
+            raise InputError("every value is NaN, infinite or a fill", subject=name)
+        low, high = float(samples.min()), float(samples.max())
+        if not np.isfinite([low, high]).all():
+            missing = ~np.isfinite(pixels)
+        elif pixels.dtype.kind == "u" or (missing := find_fills(pixels, valid, (low, high))) is None:
+            return valid, low, high
+        valid = _both(valid, ~(missing.any(2) if missing.ndim == 3 else missing))
+
+
+def _without_alpha(picture: Picture) -> Picture:
+    """The picture with one or three channels. Its opacity is in `valid`, and also in `alpha` if some is partial."""
+    pixels, valid, alpha = picture.pixels, picture.valid, picture.alpha
+    if pixels.shape[2:] in ((2,), (4,)):
+        pixels, last = pixels[..., :-1], pixels[..., -1]
+        # A channel of zeros is padding, as in a screen grab.
+        if picture.has_alpha or (picture.has_alpha is None and last.any() and not looks_thermal(last)):
+            alpha = as_alpha(last)
+    elif valid is None and alpha is None:
+        return picture
+    if alpha is not None:
+        valid = _both(valid, shown := alpha > 0)
+        alpha = alpha if (shown & (alpha < white_level(alpha.dtype))).any() else None
+    if valid is not None and not valid.any():
+        raise InputError("every pixel is transparent or marked as missing", subject=picture.name)
+    return replace(picture, pixels=pixels, valid=None if valid is None or valid.all() else valid, alpha=alpha)
+
+
+def as_alpha(band: np.ndarray) -> np.ndarray:
+    """An alpha band of any type as uint8 or uint16. GDAL leaves 255 for opaque in wider types too."""
+    if band.dtype == np.uint8 and band.max() > 1:
+        return np.ascontiguousarray(band)
+    band = np.nan_to_num(band.astype(np.float32))
+    peak = band.max()
+    opaque = next((2**bits - 1 for bits in (1, *_DEPTHS) if peak <= 2**bits - 1), peak)
+    opaque = 32767 if peak == 32767 else opaque  # the largest int16
+    return np.rint(band.clip(0) * (65535 / opaque)).astype(np.uint16)
+
+
+def _both(valid: np.ndarray | None, other: np.ndarray) -> np.ndarray:
+    return other if valid is None else valid & other
+
+
+def _grey_if_equal(pixels: np.ndarray) -> np.ndarray:
+    """One or three channels as (H, W), or as (H, W, 3) if they differ."""
+    if pixels.ndim == 2:
+        return pixels
+    grey = pixels.shape[2] == 1 or all(
+        np.array_equal(part[..., 0], part[..., channel], equal_nan=pixels.dtype.kind == "f")
+        for part in (pixels[::16, ::16], pixels)  # a sample decides most colour pictures
+        for channel in (1, 2)
+    )
+    return pixels[..., 0] if grey else pixels
+
+
+def _is_coloured(rgb: np.ndarray) -> bool:
+    """Whether the channels differ by more than noise and a logo explain."""
+    full_range = 255 if rgb.dtype == np.uint8 else float(np.nanmax(rgb)) - float(np.nanmin(rgb))
+    spreads = (np.ptp(np.moveaxis(rgb[rows], -1, 0).astype(np.float32, order="C"), axis=0) for rows in bands(rgb))
+    coloured = sum(np.count_nonzero(spread > _COLOUR_SPREAD * full_range) for spread in spreads)
+    return bool(coloured > _COLOUR_SHARE * rgb[..., 0].size)
