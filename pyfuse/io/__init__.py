@@ -1,5 +1,7 @@
 """Pictures, pairs and folders of pairs, in and out. Nothing here knows a model or imports torch."""
 
+from pyfuse.io.atomic import atomic_path
+from pyfuse.io.outputs import OutputGuard
 from pyfuse.io.pair_names import Pair, Pairing
 from pyfuse.io.pairing import find_pairs
 from pyfuse.io.picture import LoadedPair, Picture, luma
@@ -13,7 +15,7 @@ from pyfuse.io.read import (
     read_visible,
     register_reader,
 )
-from pyfuse.io.write import OutputGuard, atomic_path, write_image
+from pyfuse.io.write import write_image
 
 find_pairs_and_bundles = find_pairs  # its name in release 0.1.0
 

@@ -3,7 +3,6 @@
 import math
 import re
 import struct
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,13 +15,14 @@ from PIL import ExifTags, Image
 from pyfuse.io.colour import cmyk_to_srgb, profile_of
 from pyfuse.io.metadata import SOFTWARE, Metadata
 from pyfuse.io.picture import Picture, several_pictures, too_large
+from pyfuse.process import fork_safe_lock
 
 _PNG_BIT_DEPTH = 8  # its place in the IHDR chunk
 _BMP_HEADER = 14
 _LARGEST_PROFILE = 2**24
 _ONE_PICTURE_IN_PARTS = ("MPO", "PSD")  # whose further frames are previews, gain maps or layers
 
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 _limits: list[int] = []  # in pixels, of the reads under way in any thread
 _callers_limit = Image.MAX_IMAGE_PIXELS
 
@@ -108,7 +108,7 @@ def pillow_limit(max_megapixels: float) -> Iterator[None]:
 def decode_image(image: Image.Image, cicp: bytes | None = None) -> Picture:
     """Grey or RGB, with straight alpha as a further channel if the image has any kind of transparency."""
     image.load()  # first, because loading a TIFF applies and removes its orientation
-    exif, orientation = image.getexif(), orientation_of(image)
+    exif, xmp, orientation = image.getexif(), image.info.get("xmp"), orientation_of(image)
     profile, deep = profile_of(image, exif, cicp), image.mode.startswith(("I", "F"))
     mode = (
         "L" if Image.getmodebase(image.mode) == "L" and image.mode != "1" else "RGB"
@@ -121,7 +121,7 @@ def decode_image(image: Image.Image, cicp: bytes | None = None) -> Picture:
     return Picture(
         pixels,
         valid=pixels != image.info["transparency"] if deep and keyed else None,
-        metadata=lambda: Metadata.of(exif),
+        metadata=lambda: Metadata.of(exif, xmp),
         has_alpha=True if keyed or image.mode in ("P", "PA", "LA", "La", "RGBa") else None,
         full_scale=own_full_scale(exif, pixels),
         profile=profile,

@@ -21,6 +21,10 @@ _COLOUR_SPREAD = 1 / 8
 _COLOUR_SHARE = 0.005
 
 
+class NoDataError(InputError):
+    """Every pixel of a picture is missing. A stream can go on without that one frame."""
+
+
 def as_infrared(picture: Picture, false_colour: bool) -> Picture:
     """A stored picture as one plane of infrared, with its unit, mask and white filled in. No profile applies to it."""
     picture = _without_alpha(picture)
@@ -119,7 +123,7 @@ def _measured(pixels: np.ndarray, valid: np.ndarray | None, name: str) -> tuple[
     while True:
         samples = pixels if valid is None else pixels[valid]
         if not samples.size:
-            raise InputError("every value is NaN, infinite or a fill", subject=name)
+            raise NoDataError("every value is NaN, infinite or a fill", subject=name)
         low, high = float(samples.min()), float(samples.max())
         if not np.isfinite([low, high]).all():
             missing = ~np.isfinite(pixels)
@@ -142,7 +146,7 @@ def _without_alpha(picture: Picture) -> Picture:
         valid = _both(valid, shown := alpha > 0)
         alpha = alpha if (shown & (alpha < white_level(alpha.dtype))).any() else None
     if valid is not None and not valid.any():
-        raise InputError("every pixel is transparent or marked as missing", subject=picture.name)
+        raise NoDataError("every pixel is transparent or marked as missing", subject=picture.name)
     return replace(picture, pixels=pixels, valid=None if valid is None or valid.all() else valid, alpha=alpha)
 
 
