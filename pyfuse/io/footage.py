@@ -1,6 +1,5 @@
 """Open two videos or frame folders on one clock, and match their frames by time."""
 
-import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,8 +10,9 @@ from pathlib import Path
 from statistics import median_low
 
 from pyfuse.errors import InputError, Note
-from pyfuse.io.pair_names import Pair
-from pyfuse.io.pairing import find_pairs, nothing_found, pictures_below
+from pyfuse.io.listing import faults, files_below, in_natural_order, nothing_found, usable
+from pyfuse.io.pair_names import Pair, check_sides
+from pyfuse.io.pairing import find_pairs
 from pyfuse.io.picture import LoadedPair, Picture
 from pyfuse.io.read import load_picture
 from pyfuse.io.video import Frame, VideoHeader, VideoReader, open_container
@@ -40,7 +40,7 @@ class Footage:
     problems: list[Note]
     """A note for each file or long stretch of time that has no partner."""
     notes: list[Note] = field(default_factory=list)
-    """The same for stretches as short as any two cameras leave."""
+    """The same for stretches as short as any two cameras leave, and for files that are passed over."""
 
 
 @contextmanager
@@ -48,6 +48,7 @@ def open_footage(
     ir: Path, vi: Path, *, rate: Fraction | None, ir_offset: Fraction, keep_yuv: bool, max_megapixels: float
 ) -> Iterator[Footage]:
     """Folders run at `rate`: by default that of the video beside them, or else 30 frames a second."""
+    check_sides(ir, vi)
     with ExitStack() as stack:
         ir_video, vi_video = (
             None if path.is_dir() else VideoReader(path, stack.enter_context(open_container(path)), max_megapixels)
@@ -57,7 +58,7 @@ def open_footage(
         if rate and len(videos) == 2:
             raise InputError("videos keep their own timestamps", remedy="{fps} is for folders of frames")
         rate = rate or (videos[0].header.rate if videos else _FOLDER_RATE)
-        ir_files, vi_files, problems = _frame_files(ir, vi)
+        ir_files, vi_files, problems, notes = _frame_files(ir, vi)
         shared_clock = len(videos) == 2 and videos[0].has_broadcast_clock == videos[1].has_broadcast_clock
         ir_start, vi_start = (video.start if video and not shared_clock else 0 for video in (ir_video, vi_video))
         shift = vi_start - ir_start + ir_offset
@@ -69,6 +70,7 @@ def open_footage(
             count=vi_video.count if vi_video else len(vi_files),
             files=[ir, vi, *ir_files, *vi_files],
             problems=problems,
+            notes=notes,
         )
 
 
@@ -78,7 +80,8 @@ def footage_of_pairs(
     """The pairs of one folder, such as files that each hold both pictures, read by `load(ir, vi)`."""
     pairing, rate = find_pairs(folder, thermal_alpha=thermal_alpha), rate or _FOLDER_RATE
     frames = _frames(((pair.vi, load(pair.ir, pair.vi)) for pair in _pairs_in_order(pairing.pairs)), rate)
-    return Footage(None, frames, VideoHeader(rate, 1 / rate), len(pairing.pairs), pairing.files, pairing.problems)
+    header = VideoHeader(rate, 1 / rate)
+    return Footage(None, frames, header, len(pairing.pairs), pairing.files, pairing.problems, pairing.passed_over)
 
 
 def match_frames(
@@ -153,36 +156,36 @@ def _is_little(left_out: Fraction, matched: Fraction) -> bool:
     return left_out <= max(matched / 10, min(matched / 2, _HAND_START))
 
 
-def _frame_files(ir: Path, vi: Path) -> tuple[list[Path], list[Path], list[Note]]:
+def _frame_files(ir: Path, vi: Path) -> tuple[list[Path], list[Path], list[Note], list[Note]]:
     """Two folders go by name, so that a lost frame shifts nothing. If no names match, they go by order."""
-    ir_files, vi_files = (_in_order(path) if path.is_dir() else [] for path in (ir, vi))
-    if not (ir_files and vi_files):
-        return ir_files, vi_files, []
-    try:
-        pairing = find_pairs(ir, vi)
-    except InputError:
-        if len(ir_files) != len(vi_files):
-            raise
-        return ir_files, vi_files, []
-    pairs = _pairs_in_order(pairing.pairs)
-    return [pair.ir for pair in pairs], [pair.vi for pair in pairs], pairing.problems
+    unpaired = None
+    if ir.is_dir() and vi.is_dir():
+        try:
+            pairing = find_pairs(ir, vi)
+            pairs = _pairs_in_order(pairing.pairs)
+            return [pair.ir for pair in pairs], [pair.vi for pair in pairs], pairing.problems, pairing.passed_over
+        except InputError as error:
+            unpaired = error
+    (ir_files, ir_notes), (vi_files, vi_notes) = (_in_order(path) if path.is_dir() else ([], []) for path in (ir, vi))
+    if unpaired and len(ir_files) != len(vi_files):
+        raise unpaired
+    check_sides((ir_files or [ir])[0], (vi_files or [vi])[0])
+    return ir_files, vi_files, [], ir_notes + vi_notes
 
 
 def _pairs_in_order(pairs: list[Pair]) -> list[Pair]:
-    return sorted(pairs, key=lambda pair: _natural(pair.name))
+    return in_natural_order(pairs, lambda pair: pair.name)
 
 
-def _in_order(folder: Path) -> list[Path]:
-    pictures = sorted(pictures_below(folder), key=lambda picture: _natural(picture.named(picture.stem)))
-    if not pictures:
-        raise nothing_found("holds no pictures", [folder])
-    return [picture.path for picture in pictures]
-
-
-def _natural(name: str) -> list[str | Fraction]:
-    """Frame 2 goes before frame 10, and 1.25 seconds before 1.5."""
-    parts = re.split(r"([0-9]+(?:\.[0-9]+)?)", name.casefold())
-    return [Fraction(part) if index % 2 else part for index, part in enumerate(parts)]
+def _in_order(folder: Path) -> tuple[list[Path], list[Note]]:
+    """A folder's frames, and notes on its other files."""
+    files = list(files_below(folder))
+    problems, notes = faults(files)
+    if problems:  # leaving a frame out would shift all those after it
+        raise InputError(problems[0].cause, subject=problems[0].subject)
+    if not (pictures := in_natural_order(usable(files), lambda picture: picture.named(picture.stem))):
+        raise nothing_found("holds no pictures", [folder], files)
+    return [picture.path for picture in pictures], notes
 
 
 def _pictures(files: list[Path], role: str, rate: Fraction, max_megapixels: float) -> Iterator[Frame]:

@@ -1,6 +1,7 @@
 """Decide from their names which pictures belong together. Where there is a choice, nothing is paired."""
 
 import math
+import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
@@ -13,12 +14,14 @@ from typing import NamedTuple
 
 from PIL import ExifTags, Image
 
-from pyfuse.errors import Note
+from pyfuse.errors import InputError, Note
 
 _WORDS = {"ir": "ir|infrared|inf|thermal|lwir", "vi": "vi|vis|visible|visual|rgb"}
 SIDES = {word: side for side, words in _WORDS.items() for word in words.split("|")}
 NO_SIDE = "the name does not tell infrared from visible"
 _LETTERS = {"ir": "t", "vi": "vw"}  # DJI's, which count only at the end
+# What may stand beside a marker, as in thermal_8_bit, and leave it the point of the name.
+_FILLER = re.compile(r"(image|img|frame|photo|video|clip|cam|camera|bit)s?|data|raw|crop|lr|hr")
 
 # DJI's cameras write a file for each lens at every shot.
 _LENSES = {"thermal": "t|thrm", "wide": "v|w|wide", "zoom": "z|zoom", "screen": "s|scrn"}
@@ -59,7 +62,7 @@ class Pairing:
         pairs: The pairs, sorted by name.
         problems: A `pyfuse.errors.Note` for each unpaired file or ambiguous name.
         files: Every picture considered, paired or not. Jobs never write over these.
-        passed_over: A note for each folder in which no name tells a side.
+        passed_over: Notes that name the other files and folders that may hold pictures, and why they were not used.
 
     >>> from pathlib import Path
     >>> from pyfuse.io import Pair, Pairing
@@ -79,6 +82,7 @@ class PictureFile(NamedTuple):
     folder: tuple[str, ...]  # below the root, leaving out the folder that names the side
     stem: str
     path: Path
+    fault: str = ""  # why it cannot be used, if it cannot
 
     def named(self, stem: str) -> str:
         """Where a marker was the whole stem, as in street/ir.png, the folder names the pair."""
@@ -119,8 +123,43 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFC", name.lower())  # casefold would take Maße for Masse
 
 
-def tells_side(file: PictureFile) -> bool:
-    return bool(_readings(file.stem) or _DJI_NAME.fullmatch(file.stem))
+def sides_told(stem: str) -> set[str]:
+    """The sides that the markers in a file's name stand for."""
+    if found := _DJI_NAME.fullmatch(stem):
+        return {"ir" if _lens(found) == "thermal" else "vi"}
+    return {side for side, _ in _readings(stem)}
+
+
+def check_sides(ir: str | os.PathLike[str], vi: str | os.PathLike[str]) -> None:
+    """Raises InputError if the names of two files or folders say that the visible one was given first.
+
+    Only what sets the names apart counts, and markers amid other differences, as in visual_survey and thermal_report,
+    are taken for chance.
+    """
+    paths = [Path(os.path.normpath(Path(path).absolute())).parts for path in (ir, vi)]
+    first, second = ([_words(part) for part in own if part not in other] for own, other in (paths, paths[::-1]))
+    marked = [sum((words for words in path if words.keys() & SIDES), Counter[str]()) for path in (first, second)]
+    only = marked[0] - marked[1], marked[1] - marked[0]
+    sides = [{SIDES[word] for word in words if word in SIDES} for words in only]
+    swapped = sides == [{"vi"}, {"ir"}] and not all(words.keys() - SIDES for words in only)
+    # As in roof.jpg and roof_ir.png. The other markers have too many meanings to count alone.
+    added = sides == [set(), {"ir"}] and any(
+        plain and marked[1] == plain + Counter([word]) for plain in first for word in ("ir", "infrared", "thermal")
+    )
+    if swapped or added:
+        cause = f"by their names, this is the visible one and {os.fspath(vi)} the infrared"
+        raise InputError(cause, subject=ir, remedy="give the infrared first, or rename them")
+
+
+def _words(name: str) -> Counter[str]:
+    """The words of one part of a path, without numbers, fillers or the suffix."""
+    stem = re.sub(r"\.[a-zA-Z]\w{1,3}$", lambda found: found[0] if found[0][1:].lower() in SIDES else "", name)
+    if _DJI_NAME.fullmatch(stem):
+        return Counter(sides_told(stem))
+    for side, letters in _LETTERS.items():
+        stem = re.sub(rf"(?i)_[{letters}]$", f"_{side}", stem)
+    parted = re.sub(r"(?<=[a-z])(?=[A-Z])|(?=infrared)", " ", stem).lower()
+    return Counter(word for word in re.findall(r"[^\W\d_]+", parted) if not _FILLER.fullmatch(word))
 
 
 def match(pictures: list[PictureFile]) -> Pairing:
@@ -193,8 +232,12 @@ def _match_dji_shots(pictures: list[PictureFile], pairing: Pairing) -> list[Pict
     return [picture for picture in pictures if picture not in recorded]
 
 
+def _lens(found: re.Match[str]) -> str:
+    return next(lens for lens, codes in _LENSES.items() if found["lens"].lower() in codes.split("|"))
+
+
 def _dji_file(picture: PictureFile, found: re.Match[str]) -> _DjiFile:
-    lens = next(lens for lens, codes in _LENSES.items() if found["lens"].lower() in codes.split("|"))
+    lens = _lens(found)
     if picture.side not in ("", "ir" if lens == "thermal" else "vi"):
         lens = ""
     tail = found["tail"] or ""

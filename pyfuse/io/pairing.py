@@ -1,14 +1,16 @@
 """Search folders for pairs: two folders, a data set as it is published, or files that each hold a whole pair."""
 
 import os
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from pyfuse.errors import InputError, Note
-from pyfuse.io.pair_names import NO_SIDE, SIDES, Pair, Pairing, PictureFile, folded, match, tells_side
-from pyfuse.io.read import ADD_READER, PAIR_READER, holds_pair, known_suffixes, read_by_plugin
+from pyfuse.io.listing import Name, contents, faults, files_below, nothing_found, usable
+from pyfuse.io.pair_names import NO_SIDE, SIDES, Pair, Pairing, PictureFile, check_sides, folded, match, sides_told
+from pyfuse.io.read import PAIR_READER, holds_pair, read_by_plugin
 
 _ROADSCENE = {"cropinfrared": "ir", "crop_lr_visible": "vi"}  # its `infrared` is not aligned with anything
 _SPLITS = {
@@ -16,10 +18,7 @@ _SPLITS = {
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-_SYSTEM_FOLDERS = {"__macosx", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
-_NO_PICTURES = {"", ".txt", ".md", ".json", ".xml", ".yaml", ".toml", ".py", ".pyc", ".log", ".ini", ".db", ".zip"}
-
-_Name = tuple[str, ...]
+_DERIVED = re.compile(r"label|mask|annotation|segmentation|result|fused|(?<![a-z])(gt|out|outputs?)(?![a-z])")
 
 
 def find_pairs(
@@ -33,8 +32,9 @@ def find_pairs(
 
     In a data set, a file that has no partner but holds both pictures, as FLIR's and MFNet's do, is a `Pair` whose two
     paths are the same. `thermal_alpha` counts every four-channel picture as one. `split` ("train", "val" or "test")
-    keeps the pictures in folders of that name or, if there are none, those outside every split folder. Finding no
-    pair at all raises InputError.
+    keeps the pictures in folders of that name or, if there are none, those outside every split folder. Whatever
+    else may be a picture is named in a note. Finding no pair at all raises InputError, as do two folders whose names
+    say that the visible one was given first.
 
     >>> import numpy as np
     >>> from pyfuse.io import find_pairs, write_image
@@ -50,24 +50,34 @@ def find_pairs(
             raise InputError("not a folder" if folder.exists() else "no such folder", subject=folder)
     if split is not None and split not in _SPLITS:
         raise InputError(f"split must be train, val or test, not {split!r}")
-    if folders[0].samefile(folders[-1]):
-        (pictures, unmarked), everything = _list_data_set(folders[0]), list(pictures_below(folders[0]))
+    if data_set := folders[0].samefile(folders[-1]):
+        pictures, everything = _list_data_set(folders[0]), list(files_below(folders[0]))
     else:
+        check_sides(*folders)
         both = frozenset(folder.resolve() for folder in folders)  # one may lie inside the other
-        pictures = [*pictures_below(folders[0], "ir", (), both), *pictures_below(folders[1], "vi", (), both)]
-        unmarked, everything = [], []
+        everything = [*files_below(folders[0], "ir", (), both), *files_below(folders[1], "vi", (), both)]
+        pictures = usable(everything)
     for splits in [None] if split is None else [{_SPLITS[split]}, set()]:
-        pairing = match(_within(splits, pictures))
-        pairing.passed_over += _passed_over([_within(splits, folder) for folder in unmarked], pairing.pairs)
-        _add_single_files(pairing, _within(splits, everything), thermal_alpha)
+        pairing, files = match(_within(splits, pictures)), _within(splits, everything)
+        if data_set:
+            _add_single_files(pairing, usable(files), thermal_alpha)
         if pairing.files:
             break
+    problems, notes = faults(files)
+    pairing.problems += problems
+    pairing.passed_over += _passed_over(usable(files), pairing)
     if not pairing.pairs:
+        for ir, visible in zip(
+            *([file for file in pictures if file.side == side] for side in ("ir", "vi")), strict=False
+        ):
+            check_sides(ir.path, visible.path)
         cause = [*pairing.problems, *pairing.passed_over, "expected pictures in ir/ and vi/, or the like"][0]
         remedy = ""
-        with suppress(InputError):
-            remedy = PAIR_READER if everything and read_by_plugin(everything[0].path) else ""
-        raise nothing_found(f"no pairs found{f' for the split {split!r}' if split else ''} ({cause})", folders, remedy)
+        with suppress(InputError, IndexError):
+            remedy = PAIR_READER if data_set and read_by_plugin(usable(everything)[0].path) else ""
+        sought = f" for the split {split!r}" if split else ""
+        raise nothing_found(f"no pairs found{sought} ({cause})", folders, everything, remedy)
+    pairing.passed_over += notes
     return pairing
 
 
@@ -80,20 +90,6 @@ def as_pairing(pairs: Pairing | str | os.PathLike[str], thermal_alpha: bool = Fa
     return pairs
 
 
-def nothing_found(cause: str, folders: list[Path], remedy: str = "") -> InputError:
-    """The error for a search that found nothing. It names the commonest suffix that no reader takes, if any."""
-    explained, where = known_suffixes() | _NO_PICTURES, " and ".join(dict.fromkeys(map(str, folders)))
-    unknown: Counter[str] = Counter()
-    for _, subfolders, names in (level for folder in folders for level in os.walk(folder)):
-        subfolders[:] = filter(_is_shown, subfolders)
-        suffixes = (Path(name).suffix.lower() for name in filter(_is_shown, names))
-        unknown.update(suffix for suffix in suffixes if suffix not in explained)
-    if unknown:
-        cause += f", and no reader takes the {unknown.most_common(1)[0][0]} files there"
-        remedy = f"if that is a picture format, {ADD_READER}"
-    return InputError(cause, subject=where, remedy=remedy)
-
-
 def find_results(folder: Path, pairs: Sequence[Pair]) -> dict[Pair, list[Path]]:
     """The pictures in `folder` that are named after each pair or one of its files: one, if all is well.
 
@@ -101,7 +97,7 @@ def find_results(folder: Path, pairs: Sequence[Pair]) -> dict[Pair, list[Path]]:
     neither's.
     """
     by_name = defaultdict(list)
-    for picture in pictures_below(folder):
+    for picture in usable(files_below(folder)):
         by_name[folded(picture.named(picture.stem))].append(picture.path)
     for name, count in Counter(folded(pair.name) for pair in pairs).items():
         if count > 1:
@@ -120,60 +116,32 @@ def find_results(folder: Path, pairs: Sequence[Pair]) -> dict[Pair, list[Path]]:
     return {pair: named_after(pair) for pair in pairs}
 
 
-def pictures_below(
-    folder: Path, side: str = "", name: _Name = (), above: frozenset[Path] = frozenset()
-) -> Iterator[PictureFile]:
-    above |= {folder.resolve()}
-    pictures, subfolders = _contents(folder, side, name, above)
-    yield from pictures
-    for subfolder in subfolders:
-        yield from pictures_below(subfolder, side, (*name, subfolder.name), above)
-
-
-def _list_data_set(root: Path) -> tuple[list[PictureFile], list[list[PictureFile]]]:
-    """The pictures to match by name, and the folders in which no name tells a side."""
+def _list_data_set(root: Path) -> list[PictureFile]:
+    """The pictures to match by name."""
     found: list[PictureFile] = []
-    unmarked: list[list[PictureFile]] = []
 
-    def visit(folder: Path, name: _Name, above: frozenset[Path]) -> None:
+    def visit(folder: Path, name: Name, above: frozenset[Path], beside: bool) -> None:
+        """`beside` an infrared and a visible folder lie labels, results and other sizes, so both must show."""
         above |= {folder.resolve()}
-        pictures, subfolders = _contents(folder, "", name, above)
-        sides = _side_folders(subfolders)
-        for subfolder, side in sides.items():
-            found.extend(pictures_below(subfolder, side, name, above))
-        if len(set(sides.values())) == 2:  # what lies beside them is labels, results or other resolutions
-            found.extend(filter(tells_side, pictures))
-            subfolders = [subfolder for subfolder in subfolders if subfolder.name.lower() in _SPLITS]
-        elif any(map(tells_side, pictures)):
+        files, subfolders = contents(folder, "", name, above)
+        pictures, sides = usable(files), _side_folders(subfolders)
+        told = {side for picture in pictures for side in sides_told(picture.stem)}
+        whole = len(set(sides.values())) == 2
+        if whole or not beside:
+            for subfolder, side in sides.items():
+                found.extend(usable(files_below(subfolder, side, name, above)))
+        if whole:
+            found.extend(picture for picture in pictures if sides_told(picture.stem))
+        elif told and (not beside or match(pictures).pairs):
             found.extend(pictures)
-        elif pictures and not subfolders:
-            unmarked.append(pictures)
         for subfolder in subfolders:
-            if subfolder not in sides:
-                visit(subfolder, (*name, subfolder.name), above)
+            lower = subfolder.name.lower()
+            aside = beside or (whole and lower not in _SPLITS)
+            if subfolder not in sides and not (aside and _DERIVED.search(lower)):
+                visit(subfolder, (*name, subfolder.name), above, aside)
 
-    visit(root, (), frozenset())
-    return found, unmarked
-
-
-def _contents(folder: Path, side: str, name: _Name, above: frozenset[Path]) -> tuple[list[PictureFile], list[Path]]:
-    """The pictures and subfolders of `folder`, but for hidden ones and links back to `above`."""
-    pictures, subfolders = [], []
-    suffixes = known_suffixes()
-    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if not _is_shown(entry.name):
-            continue
-        path = folder / entry.name
-        if entry.is_dir():
-            if path.resolve() not in above:
-                subfolders.append(path)
-        elif path.suffix.lower() in suffixes:
-            pictures.append(PictureFile(side, name, path.stem, path))
-    return pictures, subfolders
-
-
-def _is_shown(name: str) -> bool:
-    return not name.startswith(".") and name.lower() not in _SYSTEM_FOLDERS
+    visit(root, (), frozenset(), False)
+    return found
 
 
 def _side_folders(folders: list[Path]) -> dict[Path, str]:
@@ -191,12 +159,23 @@ def _within(splits: set[str] | None, pictures: list[PictureFile]) -> list[Pictur
     return [file for file in pictures if splits == {_SPLITS.get(part.lower()) for part in file.folder} - {None}]
 
 
-def _passed_over(unmarked: Iterable[list[PictureFile]], pairs: list[Pair]) -> Iterator[Note]:
-    """A note for each folder of pictures that tell no side, unless they are the pairs' results or labels."""
-    known = {folded(stem) for pair in pairs for stem in (pair.name.rpartition("/")[2], pair.ir.stem, pair.vi.stem)}
-    for folder in filter(None, unmarked):
-        if known.isdisjoint(folded(picture.stem) for picture in folder):
-            yield Note(NO_SIDE + (", nor does any other in its folder" if folder[1:] else ""), subject=folder[0].path)
+def _passed_over(pictures: list[PictureFile], pairing: Pairing) -> Iterator[Note]:
+    """Names the pictures that were not considered, with one note for each tree of folders that holds no others."""
+    considered, trees = set(pairing.files), defaultdict(list)
+    used = {
+        file.folder[:depth] for file in pictures if file.path in considered for depth in range(len(file.folder) + 1)
+    }
+    for picture in pictures:
+        if picture.path not in considered:
+            branches = (picture.folder[: depth + 1] for depth in range(len(picture.folder)))
+            trees[next((branch for branch in branches if branch not in used), picture.folder)].append(picture)
+    for tree, (first, *rest) in trees.items():
+        stems = (part for file in (first, *rest) for part in (*file.folder, file.stem))
+        if not any(map(sides_told, stems)) and all(file.folder == first.folder for file in rest):
+            yield Note(NO_SIDE + (", nor does any other in its folder" if rest else ""), subject=first.path)
+        else:
+            others = f", with {len(rest)} more in {'/'.join(tree) or 'its folder'}" if rest else ""
+            yield Note(f"is no part of an infrared and a visible set, so it is passed over{others}", subject=first.path)
 
 
 def _add_single_files(pairing: Pairing, pictures: list[PictureFile], thermal_alpha: bool) -> None:
@@ -211,8 +190,7 @@ def _add_single_files(pairing: Pairing, pictures: list[PictureFile], thermal_alp
             singles[picture.path] = Pair(picture.named(picture.stem), picture.path, picture.path)
             folders.add(picture.path.parent)
     beside = dict.fromkeys(picture.path for picture in rest if picture.path.parent in folders)
-    for notes in (pairing.problems, pairing.passed_over):
-        notes[:] = (note for note in notes if note.subject not in beside)
+    pairing.problems = [note for note in pairing.problems if note.subject not in beside]
     lone = (path for path in beside if path not in singles)
     pairing.problems += (Note("holds one picture and has no partner", subject=path) for path in lone)
     pairing.pairs = sorted([*pairing.pairs, *singles.values()])

@@ -1,8 +1,12 @@
+import os
+
 import pytest
 from PIL import ExifTags, Image
 
 from pyfuse.errors import InputError
 from pyfuse.io import find_pairs
+from pyfuse.io.listing import in_natural_order
+from pyfuse.io.pair_names import check_sides
 from pyfuse.io.pairing import find_results
 
 
@@ -180,3 +184,114 @@ def test_equal_numbers_of_two_flights_are_not_a_pair(tmp_path):
     photograph(tmp_path, DJI_0001_T=0, DJI_0001_W=1, DJI_0002_T=5, DJI_0002_W=50)
     pairing = find_pairs(tmp_path)
     assert ([pair.name for pair in pairing.pairs], len(pairing.problems)) == (["DJI_0001"], 2)
+
+
+@pytest.mark.parametrize(
+    ("ir", "vi"),
+    [
+        ("ir", "vi"),
+        ("LLVIP/infrared/train", "LLVIP/visible/train"),
+        ("/mnt/a/Ir/1.png", "/mnt/b/Vis/1.png"),
+        ("thermal_8_bit", "RGB"),
+        ("images_thermal_val", "images_rgb_val"),
+        ("cropinfrared", "crop_LR_visible"),
+        ("thermalImages", "rgbImages"),
+        ("IR1.png", "VIS1.png"),
+        ("smoke_ir.mp4", "smoke_vi.mkv"),
+        ("smoke.ir.mp4", "smoke.rgb.mp4"),
+        ("thermal_survey_ir.png", "thermal_survey_vis.png"),
+        ("visual/ir_a_ir.png", "visual/ir_a_vis.png"),
+        ("DJI_0001_T.JPG", "DJI_0001_Z.JPG"),
+        ("roof_T.JPG", "roof_W.JPG"),
+        ("roof_ir.png", "roof.jpg"),
+    ],
+)
+def test_names_that_tell_the_sides_must_come_in_order(ir, vi):
+    check_sides(ir, vi)
+    with pytest.raises(InputError, match="give the infrared first"):
+        check_sides(vi, ir)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "visual_inspection/heat.png thermal_report/photo.png",
+        "vista.png stair.png",
+        "rgb/ir.png thermal/vi.png",
+        "thermal_rgb.png photo.png",
+        "scan_vis.png scan.png",
+        "heat ir",
+        "lwir ir",
+        "lens.png lens_inf.png",
+        "1.png ir/1.png",
+        "vi/1.png vi/1.png",
+    ],
+)
+def test_names_that_only_hint_at_a_side_pass(names):
+    check_sides(*names.split())
+
+
+@pytest.mark.parametrize("names", ["vi/1.png ir/1.png", "a/1_vis.png b/1_ir.png"])
+def test_swapped_folders_are_refused(tmp_path, names):
+    touch(tmp_path, names)
+    with pytest.raises(InputError, match="give the infrared first"):
+        find_pairs(*((tmp_path / name).parent for name in names.split()))
+
+
+def test_folders_beside_the_two_sides_are_paired_or_named(tmp_path):
+    paired = "ir/1.png vi/1.png night/ir/1.png night/vi/1.png more/dusk/2_ir.png more/dusk/2_vi.png"
+    others = "fog/ir/1.png labels/ir/1.png fused/1.png teaser.png more/3.png extra/a/1.png"
+    touch(tmp_path, f"{paired} {others} labels/vi/1.png extra/b/1.png")
+    pairing = find_pairs(tmp_path)
+    assert ([pair.name for pair in pairing.pairs], pairing.problems) == (["1", "more/dusk/2", "night/1"], [])
+    assert {note.subject for note in pairing.passed_over} == {tmp_path / name for name in others.split()}
+
+
+@pytest.mark.parametrize("folders", [["."], ["ir", "vi"]])
+def test_unknown_suffixes_are_paired_by_content_or_named(tmp_path, folders):
+    touch(tmp_path, "ir/1.png vi/1.jpg vi/2.png vi/3.png vi/f.04.png ir/5.xyz ir/6.xyz ir/1.txt ir/1.png.aux.xml")
+    for name in ("ir/2.jfif", "ir/3", "ir/f.04", "vi/1.dng", "vi/1.jpg.ovr"):
+        Image.new("L", (1, 1)).save(tmp_path / name, "JPEG")
+    pairing = find_pairs(*(tmp_path / folder for folder in folders))
+    assert ([pair.name for pair in pairing.pairs], pairing.problems) == (["1", "2", "3", "f.04"], [])
+    assert [line.replace(f"{tmp_path}/", "") for line in pairing.passed_over] == [
+        "ir/5.xyz: is in no format that a reader takes, so it is passed over, like 6.xyz",
+        "vi/1.dng: has the name of a picture beside it, so it is passed over, like 1.jpg.ovr",
+    ]
+
+
+@pytest.mark.parametrize("folders", [["."], ["ir", "vi"]])
+def test_pipes_devices_and_dead_links_are_named_and_never_opened(tmp_path, folders):
+    touch(tmp_path, "ir/1.png vi/1.png")
+    for name in ("ir/pipe.png", "vi/DJI_0001_T.JPG", "ir/pipe"):
+        os.mkfifo(tmp_path / name)
+    for name, target in {"null.png": os.devnull, "gone.png": "absent", "loop.png": "loop.png", "loop": "loop"}.items():
+        (tmp_path / "vi" / name).symlink_to(target)
+    pairing = find_pairs(*(tmp_path / folder for folder in folders))
+    assert [pair.name for pair in pairing.pairs] == ["1"]
+    assert [note.subject.stem for note in pairing.problems] == ["pipe", "DJI_0001_T", "gone", "loop", "null"]
+    assert [note.subject.name for note in pairing.passed_over] == ["pipe", "loop"]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "2 10 a a1 a02 a10",
+        "cam1.2 cam1.12",
+        "cam1.1 cam1.2 cam1.12 cam2.1",
+        "cam_1.2 cam_1.3 cam_1.12",
+        "1.1 1.2 1.9 1.10 1.11",
+        "take1.09 take1.99 take1.100",
+        "2024.1.5 2024.1.12",
+        "1.25 1.5",
+        "9 9.25 9.5 10.0",
+        "t1.25 t1.5 t3",
+        "frame0.25 frame0.5 frame0.75",
+        "cam1_0.967 cam1_1.0 cam1_1.033 cam1_1.5",
+        "img_1699999999.125 img_1699999999.2 img_1699999999.75",
+        "cam1.1699999999.25 cam1.1699999999.5",
+        "1.050 1.100 1.125",
+    ],
+)
+def test_counts_and_times_both_play_in_order(names):
+    assert in_natural_order(names.split()[::-1], str) == names.split()
