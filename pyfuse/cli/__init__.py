@@ -18,7 +18,7 @@ from pyfuse.cli.eval import evaluate
 from pyfuse.cli.fuse import demo, fuse
 from pyfuse.cli.models import doctor, export, models
 from pyfuse.cli.options import with_flag_groups
-from pyfuse.cli.terminal import report
+from pyfuse.cli.terminal import cleaning_up_on_sigterm, prepare_streams, report
 from pyfuse.cli.train import train
 from pyfuse.errors import PyfuseError
 from pyfuse.user_code import import_code
@@ -70,12 +70,14 @@ def main(args: list[str] | None = None) -> None:
         # Torch's objects are many and never garbage, yet Python walks them all thrice at the start and again at exit.
         gc.set_threshold(*gc.get_threshold()[:2], 100)
         atexit.register(_skip_last_collection)
+    prepare_streams()
     # A bad file gets one line from us; the decoders' own remarks on it would add more.
     warnings.filterwarnings("ignore", module=r"PIL\.")
     for decoder in ("tifffile", "imagecodecs"):
         logging.getLogger(decoder).setLevel(logging.CRITICAL)
     try:
-        app(args, prog_name="pyfuse")
+        with cleaning_up_on_sigterm():
+            app(args, prog_name="pyfuse")
     except (PyfuseError, OSError) as error:
         report(error)
         sys.exit(1)

@@ -1,10 +1,14 @@
 """What the commands print. File names are data: never markup, never control codes."""
 
+import os
 import signal
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from io import TextIOWrapper
+from pathlib import Path
+from typing import TYPE_CHECKING, TextIO
 
 from pyfuse.errors import Note, PyfuseError
 
@@ -15,12 +19,32 @@ if TYPE_CHECKING:
 
 
 def say(message: str) -> None:
-    print(_line(message))
+    _print(_line(message), sys.stdout)
 
 
 def report(problem: Exception | str) -> None:
     """Print one line on standard error."""
-    print(f"error: {_line(problem)}", file=sys.stderr)
+    _print(f"error: {_line(problem)}", sys.stderr)
+
+
+def _print(line: str, stream: TextIO) -> None:
+    """A job outlives the reader of its lines, such as `head`. They go out at once, or a log would lag by hours."""
+    try:
+        print(line, file=stream, flush=True)
+    except OSError as error:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+        if not isinstance(error, BrokenPipeError):
+            raise
+
+
+def prepare_streams() -> None:
+    """Spells out what a terminal's encoding lacks, and discards what goes to a stream that was closed."""
+    for name in ("stdout", "stderr"):
+        if (stream := getattr(sys, name)) is None:
+            setattr(sys, name, Path(os.devnull).open("w", encoding="utf-8"))  # noqa: SIM115
+        elif isinstance(stream, TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
 
 
 def _line(message: Exception | str) -> str:
@@ -36,6 +60,9 @@ def _line(message: Exception | str) -> str:
 @contextmanager
 def cleaning_up_on_sigterm() -> Iterator[None]:
     """A scheduler's request to stop unwinds the stack as Ctrl-C does, which removes unfinished files."""
+    if threading.current_thread() is not threading.main_thread():  # which alone may handle signals
+        yield
+        return
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         yield
@@ -65,8 +92,17 @@ def print_table(table: "Table") -> None:
     """Never cut to the terminal's width, which would drop digits."""
     from rich.cells import cell_len, set_cell_size
 
-    widths = [max(cell_len(cell.text) for cell in column) for column in table.transposed().rows]
+    rows = [[_as_shown(cell.text) for cell in row] for row in table.rows]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     say(table.title)
-    for row in table.rows:
-        say("   ".join(set_cell_size(cell.text, width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    for row in rows:
+        say("   ".join(map(set_cell_size, row, widths)).rstrip())
     say("")
+
+
+def _as_shown(text: str) -> str:
+    """The text in characters that standard output has, so that it can be measured."""
+    encoding = sys.stdout.encoding or "utf-8"
+    if not "↑".encode(encoding, "ignore"):
+        text = text.replace("↑", "^").replace("↓", "v")
+    return text.encode(encoding, "backslashreplace").decode(encoding)

@@ -13,6 +13,7 @@ from pyfuse.devices import choose_device
 from pyfuse.errors import InputError, Note, about
 from pyfuse.inference import Fuser
 from pyfuse.io import Pair
+from pyfuse.io.fused import check_stored_fusion
 from pyfuse.io.pairing import find_results
 from pyfuse.metrics.reading import Sources, read_image
 from pyfuse.models import ModelSource, list_models, shipped_models
@@ -47,7 +48,9 @@ class Method:
             raise InputError(note.cause, subject=note.subject)
         if not self.fuser:
             path = self.pictures[pair]
-            return to_uint8(sources.crop(read_image(path, "fused", max_megapixels), path)), np.nan
+            stored = to_uint8(sources.crop(read_image(path, "fused", max_megapixels), path))
+            check_stored_fusion(to_uint8(sources.ir), to_uint8(sources.vi), stored, path)
+            return stored, np.nan
         whole = sources.overlap.pair
         for _ in range(1 if self.warm else 2):  # a first run also loads kernels and allocates workspace
             start = time.perf_counter()

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -14,9 +15,11 @@ from torch import Tensor, nn
 from pyfuse.devices import free_memory, is_cuda, is_out_of_memory
 from pyfuse.errors import InputError
 from pyfuse.inference.tiles import Smooth, run_tiled
+from pyfuse.io.fused import check_fusion, grid
 from pyfuse.models import ModelSpec, split_output
 from pyfuse.nn.attention import StatisticsHook
 from pyfuse.ops import current_backend
+from pyfuse.process import fork_safe_lock
 
 BUDGET_VARIABLE = "PYFUSE_MEMORY_MB"
 _MAX_CPU_BYTES = 4 << 30  # the machine has other work, however much is free now
@@ -25,6 +28,10 @@ _TILES_IN_BUDGET = 8  # larger tiles are no faster, and whoever needs tiles hold
 _MIN_TILE_SIDE = 16
 _REFERENCE_EXCESS = 3  # plain PyTorch keeps padded copies and each branch's output
 _PICTURE_BYTES = 32  # of a pixel's sources and result, which outweigh a shrunk model's maps
+
+_switching_modes = fork_safe_lock()
+_calls: Counter[nn.Module] = Counter()  # of `evaluating` that are under way on each layer, in any thread
+_were_training: set[nn.Module] = set()
 
 
 def forward(model: nn.Module, spec: ModelSpec, ir: Tensor, vi: Tensor, smooth: Smooth | None, whole: bool) -> Tensor:
@@ -77,17 +84,27 @@ def _call(model: nn.Module, multiple: int, ir: Tensor, vi: Tensor, hook: Statist
 
 def sample_sources(ir: Tensor, vi: Tensor) -> Tensor:
     """What `summarise` needs of the sources. Take it before the pass, since a model may write over them."""
-    return ir
+    return torch.cat([_sample(ir), _sample(vi)], 1)
 
 
 def summarise(fused: Tensor, sources: Tensor | None = None) -> Tensor:
-    """What `check_output` needs to know of a model's picture. It stays on the device, so nothing waits."""
-    return fused.sum()
+    """What `check_output` needs to know of a model's pictures, a row for each. Nothing waits for the device."""
+    extremes = [extreme(fused, (1, 2, 3)).unsqueeze(1) for extreme in (torch.amin, torch.amax)]
+    return torch.cat([*extremes, sample_sources(fused, fused) * 0 if sources is None else sources, _sample(fused)], 1)
 
 
 def check_output(summary: Tensor) -> None:
-    if not math.isfinite(summary.item()):
-        raise InputError("the model returned NaN or infinity; its weights may have diverged")
+    """Refuses a model's picture that clipping and rounding would turn into a wrong one without a word."""
+    for row in summary.cpu().float().numpy():
+        low, high = row[:2].tolist()
+        if not math.isfinite(high - low):
+            raise InputError("the model returned NaN or infinity; its weights may have diverged")
+        check_fusion(low, high, row[2:])
+
+
+def _sample(pictures: Tensor) -> Tensor:
+    pixels = pictures[..., *grid(*pictures.shape[2:])]
+    return (pixels if pixels.shape[1] == 1 else pixels.mean(1)).flatten(1)
 
 
 def first_weight(model: nn.Module) -> Tensor | None:
@@ -98,15 +115,32 @@ def first_weight(model: nn.Module) -> Tensor | None:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode for a while. Flags go back one by one, since a caller may have frozen some layers."""
-    training = [module for module in model.modules() if module.training]
-    if training:
-        model.eval()
+    """Eval mode for a while. Each layer gets its own mode back when the last of the calls that overlap on it ends."""
+    layers = list(model.modules())
     try:
+        with _switching_modes:
+            _calls.update(layers)
+            if training := [layer for layer in layers if layer.training]:
+                _were_training.update(training)
+                model.eval()
         yield
     finally:
-        for module in training:
-            module.training = True
+        with _switching_modes:
+            for layer in layers:
+                if count := _calls.pop(layer) - 1:
+                    _calls[layer] = count
+            if _were_training:
+                _restore_modes([layer for layer in layers if layer not in _calls])
+
+
+def _restore_modes(layers: list[nn.Module]) -> None:
+    """Parents come first, since `train` reaches their children, which a caller may have frozen."""
+    modes = [layer in _were_training for layer in layers]
+    _were_training.difference_update(layers)
+    for layer, mode in zip(layers, modes, strict=True):
+        if layer.training != mode and _calls.keys().isdisjoint(layer.modules()):
+            layer.train(mode)  # a layer's own may undo what its `eval` did, such as merging weights
+        layer.training = mode
 
 
 def fits_graph(spec: ModelSpec, weight: Tensor | None, pixels: int) -> bool:

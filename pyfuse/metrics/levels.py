@@ -1,13 +1,17 @@
 """Turns pictures into grey levels from 0 to 255, by each convention's rules for colour and floats."""
 
+import warnings
 from collections.abc import Sequence
+from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from pyfuse.devices import as_tensor
+from pyfuse.devices import as_tensor, download
 from pyfuse.errors import InputError
 from pyfuse.io import load_infrared, luma
+from pyfuse.io.fused import FlatFusion, check_fusion, grid
 from pyfuse.io.picture import is_unit_range
 from pyfuse.metrics.reading import Image, name_of, read_image
 from pyfuse.ops.checks import as_batch
@@ -30,8 +34,34 @@ def stack_levels(pictures: Sequence[Image], roles: Sequence[str], convention: st
     if in_colour and not (as_loss or torch.compiler.is_compiling()):
         for frame in (batches[0].float() if batches[0].is_floating_point() else batches[0]).movedim(1, -1):
             load_infrared(frame.numpy(force=True))  # which refuses false colour
-    levels = (_to_levels(batch, role, convention, as_loss) for batch, role in zip(batches, roles, strict=True))
+    if not torch.compiler.is_compiling():
+        _check_values(batches, list(map(name_of, pictures, roles)), as_loss)
+    levels = (_to_levels(batch, convention) for batch in batches)
     return torch.stack(torch.broadcast_tensors(*(_grey(x, convention) for x in levels)), 2)
+
+
+def _check_values(batches: Sequence[Tensor], names: Sequence[str], as_loss: bool) -> None:
+    """Floats must lie in 0-1, and the fusion must be one. A GPU waits once for this, and only if there are floats."""
+    on_cpu = batches[0].is_cpu
+    # A model in training may overshoot or collapse, and its GPU must not wait for a check.
+    floats = [n for n, x in enumerate(batches) if x.is_floating_point() and not (as_loss and x.requires_grad)]
+    if not on_cpu and (as_loss or not floats):
+        return
+    detached = [batch.detach() for batch in batches]
+    extremes = [torch.stack([x.amin((1, 2, 3)), x.amax((1, 2, 3))], 1) for x in detached]
+    samples = [x[..., *grid(*x.shape[2:])].float().mean(1).flatten(1) for x in detached]
+    found = [x.double().numpy() for x in download(*extremes, *samples)]
+    for n in floats:
+        if not is_unit_range(low := found[n].min(), high := found[n].max()):
+            raise InputError(f"floats must lie in 0-1, not {low:g} to {high:g}", subject=names[n])
+    if as_loss:
+        return
+    whites = [1 if batch.is_floating_point() else 255 for batch in batches]
+    for (low, high), *triple in zip(found[2] / whites[2], *map(np.divide, found[3:], whites), strict=True):
+        try:
+            check_fusion(low, high, np.stack(triple), names[2])
+        except FlatFusion as error:  # its scores are still true, and those that are undefined say why
+            warnings.warn(str(error), skip_file_prefixes=(str(Path(__file__).parents[1]),), stacklevel=2)
 
 
 def _as_batch(picture: Image, role: str) -> Tensor:
@@ -47,14 +77,9 @@ def _straight_through(x: Tensor, rounded: Tensor) -> Tensor:
     return rounded + (x - x.detach()) if x.requires_grad else rounded
 
 
-def _to_levels(batch: Tensor, role: str, convention: str, as_loss: bool) -> Tensor:
+def _to_levels(batch: Tensor, convention: str) -> Tensor:
     if batch.dtype == torch.uint8:
         return batch
-    # A model in training may overshoot, and its GPU must not wait for this check.
-    if not (torch.compiler.is_compiling() or (as_loss and (batch.requires_grad or not batch.is_cpu))):
-        low, high = torch.stack(batch.aminmax()).tolist()
-        if not is_unit_range(low, high):
-            raise InputError(f"floats must lie in 0-1, not {low:g} to {high:g}", subject=role)
     levels = batch.double() * 255
     exact, whole = levels.detach(), levels.detach().round()
     if convention != "standard":  # the tool boxes read 8-bit files

@@ -182,6 +182,7 @@ def evaluate(
 
     Paths, PIL images and channels-last arrays give floats. So do tensors (H, W) and (C, H, W), unless they require
     a gradient. Batches (N, C, H, W) give tensors (N,) on their device. Images are uint8, or floats in 0-1.
+    A fusion that was divided by 255 twice raises `InputError`, and a flat one of sources that are not gives a warning.
 
     Unless they are tensors, `ir` and `vi` are any pair that `pyfuse.fuse` takes, read with the window and alignment in
     `options`; `vi` is None if one file holds both. `fused` has the visible picture's size. Where the infrared covers

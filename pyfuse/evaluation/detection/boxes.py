@@ -25,7 +25,8 @@ class Box:
     width: float
     height: float
     score: float = 1.0
-    ignored: bool = False  # a crowd or a "difficult" object: neither finding nor missing it counts
+    ignored: bool = False  # as a crowd or a "difficult" object is: neither finding nor missing it counts
+    crowd: bool = False  # it stands for many objects, so any box inside it finds one
 
     def __post_init__(self) -> None:
         if not all(map(math.isfinite, self.xywh)):

@@ -230,7 +230,7 @@ def _read_coco_labels(path: Path, sizes: Mapping[Pair, Size], index: _PairIndex)
             if entry["image_id"] not in image_ids:
                 raise ValueError(f"no image has the id {entry['image_id']!r}")
             if pair := image_ids[entry["image_id"]]:
-                boxes[pair].append(_coco_box(entry, classes, ignored=bool(int(entry.get("iscrowd") or 0))))
+                boxes[pair].append(_coco_box(entry, classes, crowd=bool(int(entry.get("iscrowd") or 0))))
     return Annotations(boxes, [path], classes, image_ids)
 
 
@@ -258,8 +258,8 @@ def _category_name(category: dict[str, Any]) -> str:
     return name
 
 
-def _coco_box(entry: dict[str, Any], classes: ClassList, *, score: float = 1.0, ignored: bool = False) -> Box:
+def _coco_box(entry: dict[str, Any], classes: ClassList, *, score: float = 1.0, crowd: bool = False) -> Box:
     if not isinstance(entry["bbox"], list) or len(entry["bbox"]) != 4:
         raise ValueError("bbox must be [left, top, width, height]")
     left, top, width, height = map(float, entry["bbox"])
-    return Box(_class_name(classes, float(entry["category_id"])), left, top, width, height, score, ignored)
+    return Box(_class_name(classes, float(entry["category_id"])), left, top, width, height, score, crowd, crowd)

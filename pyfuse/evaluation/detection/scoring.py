@@ -1,11 +1,11 @@
-"""Precision, recall and mAP. Matching boxes and averaging precision are left to pycocotools."""
+"""Precision, recall and mAP. pycocotools matches the boxes and gives mAP, and the bootstrap reuses its matches."""
 
 import io
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -14,10 +14,12 @@ from pyfuse.evaluation.detection.boxes import Box
 from pyfuse.evaluation.statistics import TAILS, resample_pairs
 
 with needs_extra("detect", "detection"):
+    from pycocotools import mask
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
 
 type _Pictures = Sequence[Sequence[Box]]
+_MAX_DETECTIONS = 100  # of each class in a picture
 
 
 @dataclass(frozen=True)
@@ -42,18 +44,21 @@ def score(
     """Score the classes that have a box to find. Precision and recall count boxes of at least `confidence`."""
     classes = sorted({box.name for boxes in labels for box in boxes if not box.ignored})
     with redirect_stdout(io.StringIO()):  # pycocotools narrates every step
-        evaluation = COCOeval(_data_set(labels, classes), _data_set(detections, classes), "bbox")
-        evaluation.params.areaRng, evaluation.params.maxDets = [[0, math.inf]], [100]
-        matches = _match(evaluation)
-        ap = _average_precision(evaluation, matches)
-        # Boxes are matched within a picture, so a resample needs only a new accumulation, and that at IoU 0.5 alone.
-        evaluation.params.iouThrs = [0.5]
-        at_half = _match(evaluation) if resamples else matches
-        draws = resample_pairs(len(labels), resamples, seed)
-        means = [x.mean() for pairs in draws if (x := _average_precision(evaluation, at_half[:, pairs])).size]
+        evaluation = _Evaluation(_data_set(labels, classes), _data_set(detections, classes), "bbox")
+        evaluation.params.areaRng, evaluation.params.maxDets = [[0, math.inf]], [_MAX_DETECTIONS]
+        evaluation.evaluate()
+        evaluation.accumulate()
+    matches = np.array(evaluation.evalImgs, dtype=object).reshape(len(classes), -1)  # None for a picture without boxes
+    ap = evaluation.eval["precision"][..., 0, 0].mean(axis=1)  # (IoU thresholds, classes)
+    rankings = [_Ranking.of(of_class) for of_class in matches]
+    means = []
+    for drawn in resample_pairs(len(labels), resamples, seed):
+        counts = np.bincount(drawn, minlength=len(labels))
+        if values := [x.average_precision(counts, evaluation.params.recThrs) for x in rankings if x.labelled @ counts]:
+            means.append(np.mean(values))
     return Scores(
-        _score(matches.flat, ap, confidence),
-        {name: _score(matches[k], ap[:, k : k + 1], confidence) for k, name in enumerate(classes)},
+        _score(rankings, ap, confidence),
+        {name: _score(rankings[k : k + 1], ap[:, k : k + 1], confidence) for k, name in enumerate(classes)},
         np.quantile(means or [math.nan], TAILS).tolist(),
     )
 
@@ -72,7 +77,8 @@ def _data_set(pictures: _Pictures, classes: list[str]) -> Any:
                 "bbox": box.xywh,
                 "area": box.width * box.height,
                 "score": box.score,
-                "iscrowd": box.ignored,
+                "iscrowd": box.ignored,  # pycocotools' only way to ignore a box
+                "crowd": box.crowd,
             }
             for number, (image, box) in enumerate(boxes, 1)  # to pycocotools, id 0 means unmatched
         ],
@@ -81,26 +87,48 @@ def _data_set(pictures: _Pictures, classes: list[str]) -> Any:
     return coco
 
 
-def _match(evaluation: Any) -> np.ndarray:
-    """pycocotools' record, or None, for each class in each picture, as (classes, pictures)."""
-    evaluation.evaluate()
-    return np.array(evaluation.evalImgs, dtype=object).reshape(len(evaluation.params.catIds), -1)
+class _Evaluation(COCOeval):
+    """pycocotools takes every ignored box for a crowd, and forgives any detection inside it. Here only a crowd does."""
+
+    def computeIoU(self, image: int, category: int) -> Any:
+        labels = self._gts[image, category]
+        found = sorted(self._dts[image, category], key=lambda box: -box["score"])[:_MAX_DETECTIONS]
+        return mask.iou([x["bbox"] for x in found], [x["bbox"] for x in labels], [x["crowd"] for x in labels])
 
 
-def _average_precision(evaluation: Any, matches: np.ndarray) -> np.ndarray:
-    """As (IoU thresholds, classes), without the classes that have no labels."""
-    evaluation.evalImgs = matches.ravel().tolist()
-    evaluation.accumulate()
-    ap = evaluation.eval["precision"][..., 0, 0].mean(axis=1)
-    return ap[:, ap[0] >= 0]
+class _Ranking(NamedTuple):
+    """The detections of one class that count at IoU 0.5, by falling confidence."""
+
+    confidences: np.ndarray
+    pictures: np.ndarray  # the index of each one's
+    right: np.ndarray  # the places of those that found an object
+    labelled: np.ndarray  # how many objects each picture has
+
+    @classmethod
+    def of(cls, matches: Sequence[Any]) -> Self:
+        """From pycocotools' record, or None, for each picture."""
+        found = [
+            (match["dtScores"][n], picture, match["dtMatches"][0, n])
+            for picture, match in enumerate(matches)
+            if match
+            for n in np.flatnonzero(~match["dtIgnore"][0])
+        ]
+        confidences, pictures, objects = np.reshape(sorted(found, key=lambda row: -row[0]), (-1, 3)).T
+        labelled = np.array([np.sum(match["gtIgnore"] == 0) if match else 0 for match in matches])
+        return cls(confidences, pictures.astype(int), np.flatnonzero(objects), labelled)
+
+    def average_precision(self, counts: np.ndarray, recall_levels: np.ndarray) -> float:
+        """COCO's, of a set that holds each picture `counts` times. pycocotools would sort every resample again."""
+        weights = counts[self.pictures]
+        right, reported = weights[self.right].cumsum(), weights.cumsum()[self.right]
+        precision = np.append(right / np.maximum(reported, 1), 0)  # 0 beyond the highest recall
+        best_from_here = np.maximum.accumulate(precision[::-1])[::-1]
+        return float(best_from_here[np.searchsorted(right / (self.labelled @ counts), recall_levels)].mean())
 
 
-def _score(matches: Iterable[Any], ap: np.ndarray, confidence: float) -> Score:
-    labelled = reported = right = 0
-    for match in filter(None, matches):
-        counted = (np.array(match["dtScores"]) >= confidence) & ~match["dtIgnore"][0]
-        labelled += int(np.sum(match["gtIgnore"] == 0))
-        reported += int(counted.sum())
-        right += int(np.count_nonzero(match["dtMatches"][0][counted]))
+def _score(rankings: Sequence[_Ranking], ap: np.ndarray, confidence: float) -> Score:
+    labelled = sum(int(x.labelled.sum()) for x in rankings)
+    reported = sum(int(np.sum(x.confidences >= confidence)) for x in rankings)
+    right = sum(int(np.sum(x.confidences[x.right] >= confidence)) for x in rankings)
     precision = right / reported if reported else math.nan
     return Score(labelled, precision, right / labelled, float(ap[0].mean()), float(ap.mean()))
