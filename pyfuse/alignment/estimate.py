@@ -9,6 +9,7 @@ import numpy as np
 
 from pyfuse.alignment.fitting import GENERATORS, fit, kinds_to_try
 from pyfuse.alignment.matching import Regions, View, candidates, small_copy
+from pyfuse.alignment.missing import filled_infrared, filled_visible
 from pyfuse.alignment.transform import Alignment, corners, homogeneous, magnification, project, same_aspect, size_of
 from pyfuse.errors import InputError
 from pyfuse.io.pair_names import Pairing
@@ -20,6 +21,7 @@ MOST_PAIRS = 12
 _SMALLEST_SIDE = 16
 _SMALLEST_CHECKED = 32  # a side, in pixels, below which a given alignment is believed
 _MOST_ELONGATED = 8
+_LEAST_OVERLAP = 16  # one part in this many of the visible picture's width and height
 _CANDIDATES = 6
 _STRETCHED_CANDIDATES = 2
 
@@ -83,11 +85,17 @@ def second_opinion(pictures: tuple[np.ndarray, np.ndarray], given: Alignment) ->
         return given
     # Seeing that the edges coincide already takes a small part of a search's time.
     infrared, visible = (View([small_copy(picture, size)], size) for picture, size in zip(pictures, sizes, strict=True))
-    if Regions(infrared, visible, given.matrix, _FINAL[-1]).agreement() > _PLAIN_AGREEMENT:
+    if _has_area(given) and Regions(infrared, visible, given.matrix, _FINAL[-1]).agreement() > _PLAIN_AGREEMENT:
         return given
     with suppress(InputError):
         return estimate_alignment([pictures])
     return given
+
+
+def _has_area(given: Alignment) -> bool:
+    """Whether the overlap is more than a sliver, which a canvas would enlarge without bound."""
+    outline = project(given.matrix, corners(given.ir_size)).clip(-0.5, np.subtract(given.vi_size, 0.5))
+    return bool((np.ptp(outline, axis=0) * _LEAST_OVERLAP >= given.vi_size).all())
 
 
 def _best_of_each_kind(ir: View, vi: View, freest: str) -> tuple[dict[str, float], dict[str, np.ndarray]]:
@@ -115,7 +123,7 @@ def _pixels(item: PairSource) -> tuple[np.ndarray, np.ndarray]:
         case [np.ndarray() as ir, np.ndarray() as vi]:
             return ir, vi
     pair = load_item(item)
-    return pair.ir.scaled(), to_unit(pair.vi.pixels)
+    return filled_infrared(pair.ir, pair.ir.choose_window(), False)[0], to_unit(filled_visible(pair.vi))
 
 
 def _views(pairs: Iterable[PairSource]) -> tuple[View, View]:

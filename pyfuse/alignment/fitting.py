@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pyfuse.alignment.transform import Alignment, Size, homogeneous, magnification, project, shift
+from pyfuse.alignment.transform import Alignment, Size, corners, homogeneous, magnification, project, shift
 from pyfuse.errors import InputError
 
 _ENTRIES = np.eye(9).reshape(9, 3, 3)
@@ -17,13 +17,16 @@ GENERATORS = {
 # How far a point may be from the fit: in infrared pixels or, if that is more, as a share of the visible diagonal.
 _WELL_PICKED = 1, 0.004
 _MISTAKEN = 3, 0.02
+_LEAST_SPREAD = 16, 0.1  # of the points in one picture: in pixels or, if that is less, as a share of its diagonal
+_MOST_RATIO = 20  # by which a rig may stretch one axis, or shrink the infrared into a speck of the visible picture
 
 
 def alignment_from_points(points: ArrayLike, ir_size: Size, vi_size: Size, kind: str = "auto") -> Alignment:
     """The least-squares transform through rows of (ir_x, ir_y, vi_x, vi_y), in pixels. Sizes are (width, height).
 
     A "similarity" needs 2 points, an "affine" transform 3 and a "homography" 4. "auto" takes the plainest kind that
-    fits well, and a freer one only if a spare point can confirm it. Contradictory points raise InputError.
+    fits well, and a freer one only if a spare point can confirm it. Points that contradict each other, or that fit only
+    what no two cameras could do, raise InputError.
 
     >>> from pyfuse.alignment import alignment_from_points
     >>> rig = alignment_from_points([[10, 10, 25, 27], [70, 50, 145, 107]], (80, 60), (160, 120))
@@ -40,7 +43,7 @@ def alignment_from_points(points: ArrayLike, ir_size: Size, vi_size: Size, kind:
         for matrix in matrices:
             allowed = max(pixels * magnification(matrix, ir_size).max(), share * np.hypot(*vi_size))
             if misses(matrix, rows).max() <= allowed:
-                return Alignment(matrix, ir_size, vi_size)
+                return _plausible(Alignment(matrix, ir_size, vi_size), rows)
     missed = misses(matrices[0], rows)
     worst = missed.argmax()
     raise InputError(
@@ -56,7 +59,7 @@ def kinds_to_try(kind: str) -> list[str]:
     return list(GENERATORS) if kind == "auto" else [kind]
 
 
-def fit(kind: str, sources: np.ndarray, targets: np.ndarray) -> np.ndarray | None:
+def fit(kind: str, sources: np.ndarray, targets: np.ndarray, rcond: float = 1e-2) -> np.ndarray | None:
     """The least-squares matrix from (N, 2) sources to targets, or None if they are too few or lie in a line."""
     # Both sets get a mean of 0 and a spread of 1 first, so that the rank is judged alike at any size.
     from_sources, from_targets = (
@@ -64,7 +67,7 @@ def fit(kind: str, sources: np.ndarray, targets: np.ndarray) -> np.ndarray | Non
     )
     sources, targets = project(from_sources, sources), project(from_targets, targets)
     design = jacobians(kind, sources, targets).reshape(sources.size, -1)
-    amounts, _, rank, _ = np.linalg.lstsq(design, (targets - sources).ravel(), rcond=1e-2)
+    amounts, _, rank, _ = np.linalg.lstsq(design, (targets - sources).ravel(), rcond=rcond)
     if rank < len(amounts):
         return None
     return np.linalg.inv(from_targets) @ (np.eye(3) + np.tensordot(amounts, GENERATORS[kind], 1)) @ from_sources
@@ -79,6 +82,26 @@ def jacobians(kind: str, sources: np.ndarray, targets: np.ndarray) -> np.ndarray
 def misses(matrix: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """How far each infrared point lands from its visible one."""
     return np.linalg.norm(project(matrix, rows[:, :2]) - rows[:, 2:], axis=1)
+
+
+def _plausible(alignment: Alignment, rows: np.ndarray) -> Alignment:
+    """The fewest points fit whatever they are, so a mistyped number shows only in the result."""
+    advice, (pixels, share) = "check that they are in pixels, without thousands separators", _LEAST_SPREAD
+    for role, size, places in (
+        ("infrared", alignment.ir_size, rows[:, :2]),
+        ("visible", alignment.vi_size, rows[:, 2:]),
+    ):
+        if (spread := np.hypot(*np.ptp(places, axis=0))) < min(pixels, share * np.hypot(*size)):
+            raise InputError(f"the {role} points lie within {spread:.1f} pixels of each other; {advice}")
+    top_left, top_right, bottom_right, bottom_left = project(alignment.matrix, corners(alignment.ir_size))
+    axes = np.array(
+        [top_right + bottom_right - top_left - bottom_left, bottom_left + bottom_right - top_left - top_right]
+    )
+    most, least = np.linalg.svdvals(axes.T / 2 / alignment.ir_size)
+    speck = most * _MOST_RATIO < min(1, np.hypot(*alignment.vi_size) / np.hypot(*alignment.ir_size))
+    if speck or most > _MOST_RATIO * least:
+        raise InputError(f"the points give a scale of {most:.3g} x {least:.3g}, which no rig has; {advice}")
+    return alignment
 
 
 def _check_points(rows: np.ndarray, ir_size: Size, vi_size: Size) -> None:

@@ -1,16 +1,18 @@
-"""Find the rectangle of a registered pair that has infrared, which is the part to score or to train on."""
+"""Find the rectangle of a registered pair that has both pictures, which is the part to score or to train on."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from pyfuse.alignment.registration import PairOptions, RegisteredPair, plan_registration, register_pair
+from pyfuse.alignment.registration import PairOptions, RegisteredPair, is_masked, plan_registration, register_pair
 from pyfuse.devices import as_tensor
 from pyfuse.errors import InputError
 from pyfuse.io.read import ImageSource
 
 _COVERED = 0.999  # resampling leaves a coverage of 1 a little short
 _DEAD_CORNER_PIXELS = 16  # more than this in the corners is a missing border, as of a turned frame
+_MOST_HOLES = 0.05  # of a region; past it, too much of what is scored or learnt would be made up
+_LEAST_KEPT = 0.125  # of a region; holes that leave no such rectangle between them are scattered dead pixels
 
 
 class Region(NamedTuple):
@@ -35,8 +37,8 @@ class Overlap(NamedTuple):
 
     Attributes:
         pair: The whole `RegisteredPair`.
-        region: The largest `Region` that has infrared, or None if the whole picture has.
-        masked: Whether a border that the infrared marks as missing made the region smaller than its coverage does.
+        region: The largest `Region` that has both pictures, or None if the whole picture has.
+        masked: Whether missing pixels, in either picture, made the region smaller than the warp does.
 
     >>> import numpy as np
     >>> from pyfuse.alignment import read_overlap
@@ -57,10 +59,11 @@ class Overlap(NamedTuple):
 
 
 def read_overlap(ir: ImageSource, vi: ImageSource | None = None, options: PairOptions | None = None) -> Overlap:
-    """`read_registered`, with the largest rectangle in which there is infrared. Having none raises InputError.
+    """`read_registered`, with the largest rectangle that has both pictures. Having none raises InputError.
 
-    The rectangle leaves out what the warp does not cover, and any border that is NaN or not `valid`. Dead pixels, lines
-    and holes between valid pixels stay in it, as do up to 16 dead pixels in the corners.
+    The rectangle leaves out what the warp does not cover, and any border of either picture that is NaN or not `valid`.
+    Dead pixels and lines stay in it, filled from their surroundings, as do up to 16 dead pixels in the corners, and
+    holes that are under 5% of it.
 
     >>> import numpy as np
     >>> from pyfuse.alignment import read_overlap
@@ -74,13 +77,23 @@ def read_overlap(ir: ImageSource, vi: ImageSource | None = None, options: PairOp
     loaded = options.load(ir, vi)
     plan = plan_registration(loaded, options)
     pair = register_pair(loaded, plan)
-    usable = np.ones(pair.ir.shape, bool) if pair.coverage is None else pair.coverage >= _COVERED
+    coverage, frames = pair.coverage, []
+    if is_masked(loaded):
+        valid = np.ones(loaded.ir.pixels.shape, bool) if loaded.ir.valid is None else loaded.ir.valid
+        frame, reached = plan.apply_warp(as_tensor(_without_dead_pixels(valid[plan.rows, plan.columns])), pair.vi.shape)
+        coverage, frames = None if reached is None else reached[0, 0].numpy(), [frame[0, 0].numpy() >= _COVERED]
+        frames += [] if loaded.vi.valid is None else [_without_dead_pixels(loaded.vi.valid)]
+    usable = np.ones(pair.ir.shape, bool) if coverage is None else coverage >= _COVERED
     covered = region = _largest_rectangle(usable)
-    if loaded.ir.valid is not None and not (frame := _without_dead_pixels(loaded.ir.valid[plan.rows])).all():
-        warped, _ = plan.apply_warp(as_tensor(frame), pair.vi.shape)
-        region = _largest_rectangle(usable & (warped[0, 0].numpy() >= _COVERED))
+    if frames:
+        usable &= np.all(frames, axis=0)
+        region = _largest_rectangle(usable)
     if region and not region.width:
         raise InputError("the infrared covers none of the visible picture", subject=pair.name)
+    if frames and pair.coverage is not None:
+        holes = pair.coverage[Overlap(pair, region, False).box] == 0
+        if holes.mean() > _MOST_HOLES and (between := _largest_rectangle(usable & (pair.coverage > 0))):
+            region = between if between.width * between.height >= _LEAST_KEPT * holes.size else region
     return Overlap(pair, region, region != covered)
 
 

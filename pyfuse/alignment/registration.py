@@ -3,22 +3,25 @@
 import math
 import os
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from functools import reduce
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
 
 from pyfuse.alignment.estimate import estimate_alignment, second_opinion
 from pyfuse.alignment.fitting import GENERATORS
-from pyfuse.alignment.transform import Alignment, corner_distance, resizing, same_aspect, size_of
+from pyfuse.alignment.mesh import Mesh
+from pyfuse.alignment.missing import filled_infrared, filled_visible
+from pyfuse.alignment.transform import Alignment, corner_distance, overlapping, overlaps, resizing, same_aspect, size_of
 from pyfuse.devices import as_tensor
 from pyfuse.errors import InputError, about
-from pyfuse.io.picture import MAX_MEGAPIXELS, LoadedPair, brightness
+from pyfuse.io.picture import MAX_MEGAPIXELS, LoadedPair, Picture, brightness, to_unit
+from pyfuse.io.raster import Placement
 from pyfuse.io.read import ImageSource, load_pair
 from pyfuse.io.thermal import Window, apply_window, as_window, scene_rows
 
 _SAME_VIEW = 0.03  # of the visible diagonal: how far the corners of one view may be apart, on average
-_PARALLAX = 0.05  # the same, for an estimate to correct a camera's record, which holds at one distance only
 _UNREGISTERED = "{align:True} registers them, and {stretch:True} fits one to the other as it is"
 
 
@@ -111,10 +114,11 @@ class Registration(NamedTuple):
     """The steps from a rig's infrared samples to a model's input. They hold no pixels, so a video can reuse them.
 
     Attributes:
-        rows: The infrared's rows without the camera's telemetry.
+        rows: The infrared's rows without the camera's telemetry, or those of a raster that the visible one needs.
         window: The values that become 0 and 1.
         black_hot: Whether they are then inverted.
         warp: The `Warp` onto the visible picture's pixels, or None if the pair is registered as it is.
+        columns: The infrared's columns that are needed.
 
     >>> import torch
     >>> from pyfuse.alignment import Registration
@@ -127,16 +131,20 @@ class Registration(NamedTuple):
     window: Window
     black_hot: bool
     warp: Warp | None
+    columns: slice = slice(None)
 
     def apply(self, raw: Tensor, vi_shape: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
         """Crops, windows and warps (1, 1, h, w) samples of any type, on their device. See `apply_warp` for the result.
+
+        No sample may be missing; `read_registered` handles those that are.
 
         >>> import torch
         >>> from pyfuse.alignment import Registration
         >>> Registration(slice(None), (0, 100), True, None).apply(torch.tensor([[[[25]]]]), (1, 1))[0].item()
         0.75
         """
-        return self.apply_warp(apply_window(raw[:, :, self.rows], self.window, black_hot=self.black_hot), vi_shape)
+        cropped = raw[:, :, self.rows, self.columns]
+        return self.apply_warp(apply_window(cropped, self.window, black_hot=self.black_hot), vi_shape)
 
     def apply_warp(self, ir: Tensor, vi_shape: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
         """Only warps (1, 1, h, w) infrared that is already cropped and in 0-1.
@@ -151,7 +159,7 @@ class Registration(NamedTuple):
         """
         if self.warp is None:
             return ir, None
-        if type(self.warp) is Alignment:  # which needs no checks, and stays within its input's range
+        if type(self.warp) in (Alignment, Mesh):  # which need no checks, and stay within their input's range
             return self.warp(ir, vi_shape)
         maps, wanted = self.warp(ir, vi_shape[:2]), (1, 1, *vi_shape[:2])
         parts = maps if isinstance(maps, tuple | list) else [maps]
@@ -163,13 +171,14 @@ class Registration(NamedTuple):
 
 
 class RegisteredPair(NamedTuple):
-    """What `read_registered` gives: two pictures of one size.
+    """What `read_registered` gives: two pictures of one size, in which missing pixels continue their surroundings.
 
     Attributes:
         name: What errors call the pair.
         ir: float32 (H, W) in 0-1, with hot as 1.
         vi: (H, W) or (H, W, 3), as uint8, uint16 or floats in 0-1.
-        coverage: float32 (H, W), 1 where there is infrared and 0 where there is none. None if nothing was warped.
+        coverage: float32 (H, W), 1 where there are both pictures and 0 where the visible one is to show alone.
+            None if nothing was warped and nothing is missing.
 
     >>> import numpy as np
     >>> from pyfuse.alignment import read_registered
@@ -204,19 +213,37 @@ def read_registered(
 
 
 def register_pair(pair: LoadedPair, steps: Registration) -> RegisteredPair:
-    scaled = as_tensor(apply_window(pair.ir.pixels[steps.rows], steps.window, black_hot=steps.black_hot))
+    ir, vi = _cropped(pair.ir, steps.rows, steps.columns), pair.vi
+
+    def warped(plane: np.ndarray) -> Tensor:
+        return steps.apply_warp(as_tensor(plane), vi.pixels.shape)[0]
+
+    values, valid = filled_infrared(ir, steps.window, steps.black_hot)
     with about(pair.name):
-        infrared, coverage = steps.apply_warp(scaled, pair.vi.pixels.shape)
-    covered = None if coverage is None else coverage[0, 0].numpy()
-    return RegisteredPair(pair.name, infrared[0, 0].numpy(), pair.vi.pixels, covered)
+        infrared, coverage = steps.apply_warp(as_tensor(values), vi.pixels.shape)
+        shares = [] if coverage is None else [coverage]
+        if valid is not None:  # a resampled mask is a half on the outline itself
+            shares.append(warped(valid).mul_(2).sub_(1).clamp_(0, 1))
+        if ir.alpha is not None:
+            shares.append(warped(np.where(ir.alpha > 0, to_unit(ir.alpha), 1)))
+        if vi.valid is not None:
+            shares.append(as_tensor(vi.valid))
+    covered = reduce(Tensor.mul_, shares)[0, 0].numpy() if shares else None
+    return RegisteredPair(pair.name, infrared[0, 0].numpy(), filled_visible(vi), covered)
+
+
+def is_masked(pair: LoadedPair) -> bool:
+    """Whether it needs `register_pair`, since `Registration.apply` knows no masks."""
+    return not (pair.ir.valid is None and pair.ir.alpha is None and pair.vi.valid is None)
 
 
 def plan_registration(pair: LoadedPair, options: PairOptions) -> Registration:
     """Chooses the rows, the window and the warp for a loaded pair.
 
     The warp is the first of these that applies: `options.alignment`; an estimate, with `options.align`; a resize, with
-    `options.stretch`; the file's placement, which an estimate may correct by 5% of the diagonal; none, for equal
-    sizes; and a resize, unless the pictures evidently show different views, which raises InputError.
+    `options.stretch`; two rasters' coordinates; the file's placement, unless the pictures give a trustworthy estimate
+    that differs; none, for equal sizes; and a resize. InputError is raised if the warp misses the visible picture, or
+    if a resize would join evidently different views.
 
     >>> import numpy as np
     >>> from pyfuse.alignment import PairOptions, plan_registration
@@ -225,42 +252,57 @@ def plan_registration(pair: LoadedPair, options: PairOptions) -> Registration:
     >>> steps.window, steps.warp.matrix.tolist()[0]
     ((0, 255), [2.0, 0.0, 0.5])
     """
-    ir, vi, rows = pair.ir, pair.vi.pixels, slice(None)
+    if isinstance(pair.placement, Placement):
+        with about(pair.name):
+            mesh = None if options.align or options.stretch or options.alignment is not None else Mesh.of(pair)
+        if mesh:
+            (rows, columns), shown = mesh.box, _cropped(pair.ir, *mesh.overlap)
+            return Registration(rows, shown.choose_window(options.window), options.black_hot, mesh, columns)
+        pair = pair._replace(placement=None)
+    ir, vi, rows = pair.ir, pair.vi, slice(None)
     # A stated placement refers to the whole frame, and 8-bit pictures have no telemetry.
     if options.alignment is None and pair.placement is None and ir.white != 255:
-        rows = scene_rows(ir.pixels, vi.shape)
-        ir = replace(ir, pixels=ir.pixels[rows])
+        rows = scene_rows(ir.pixels, vi.pixels.shape)
+        ir = _cropped(ir, rows, slice(None))
     steps = Registration(rows, ir.choose_window(options.window), options.black_hot, None)
-    same_size = ir.pixels.shape == vi.shape[:2]
+    same_size = ir.pixels.shape == vi.pixels.shape[:2]
     if same_size and not options.align and options.alignment is None and (pair.placement is None or options.stretch):
+        if ir.valid is not None and vi.valid is not None and not (ir.valid & vi.valid).any():
+            raise InputError("wherever one has data, the other has none", subject=pair.name)
         return steps
     with about(pair.name):
-        return steps._replace(warp=_choose_warp(ir.pixels, vi, pair.placement, steps.window, options))
+        return steps._replace(warp=_choose_warp(pair._replace(ir=ir), steps.window, options))
 
 
-def _choose_warp(raw: np.ndarray, vi: np.ndarray, placement: Any, window: Window, options: PairOptions) -> Warp:
-    ir_size, vi_size = size_of(raw.shape), size_of(vi.shape)
+def _cropped(picture: Picture, rows: slice, columns: slice) -> Picture:
+    valid, alpha = (None if mask is None else mask[rows, columns] for mask in (picture.valid, picture.alpha))
+    return replace(picture, pixels=picture.pixels[rows, columns], valid=valid, alpha=alpha)
+
+
+def _choose_warp(pair: LoadedPair, window: Window, options: PairOptions) -> Warp:
+    ir_size, vi_size, placement = size_of(pair.ir.pixels.shape), size_of(pair.vi.pixels.shape), pair.placement
     if callable(options.alignment):
         if isinstance(options.alignment, Alignment):
-            options.alignment.resized(ir_size, vi_size)  # refuses another rig's before any work is done
+            overlapping(options.alignment.resized(ir_size, vi_size))  # refuses another rig's before any work is done
         return options.alignment
     resize = Alignment(resizing(ir_size, vi_size), ir_size, vi_size)
     if options.stretch:
         return resize
     if callable(placement) and not options.align:
         return placement
-    pictures = apply_window(raw, window, black_hot=options.black_hot), brightness(vi)
+    pictures = filled_infrared(pair.ir, window, options.black_hot)[0], brightness(filled_visible(pair.vi))
     if options.align:
         return estimate_alignment([pictures], "auto" if options.align is True else options.align)
+    if placement is not None:  # a camera's record holds at one distance only
+        if not overlaps(found := second_opinion(pictures, Alignment(placement, ir_size, vi_size))):
+            cause = "the recorded alignment puts the infrared outside the visible picture"
+            raise InputError(cause, remedy="give an {alignment} made from points, or {stretch:True}")
+        return found
     sizes = f"{ir_size[0]}x{ir_size[1]} and {vi_size[0]}x{vi_size[1]}"
-    if placement is None and not same_aspect(ir_size, vi_size):
+    if not same_aspect(ir_size, vi_size):
         raise InputError(f"{sizes} have different aspect ratios", remedy=_UNREGISTERED)
-    given = resize if placement is None else Alignment(placement, ir_size, vi_size)
-    found = second_opinion(pictures, given)  # most cameras are 4:3, so equal shapes say little about views
-    apart, diagonal = corner_distance(found.matrix, given.matrix, ir_size), math.hypot(*vi_size)
-    if placement is not None:
-        return found if apart < _PARALLAX * diagonal else given
-    if apart > _SAME_VIEW * diagonal:
+    found = second_opinion(pictures, resize)  # most cameras are 4:3, so equal shapes say little about views
+    if (apart := corner_distance(found.matrix, resize.matrix, ir_size)) > _SAME_VIEW * math.hypot(*vi_size):
         cause = f"{sizes} show different fields of view, with corners {apart:.0f} pixels apart"
         raise InputError(cause, remedy=_UNREGISTERED)
     return resize

@@ -1,41 +1,35 @@
-"""What `pyfuse align` does with a rig's files: pool its pairs, read a table of points, and draw a preview."""
+"""What `pyfuse align` does with a rig's files: pool its pairs, and draw a preview."""
 
-import csv
-import json
-import re
+from collections import deque
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from itertools import chain
 
 import numpy as np
 from torch.nn import functional as F
 
 from pyfuse.alignment.estimate import MOST_PAIRS, UnmatchedError, estimate_alignment
+from pyfuse.alignment.fitting import kinds_to_try
 from pyfuse.alignment.matching import blurred
+from pyfuse.alignment.mesh import Mesh
+from pyfuse.alignment.missing import filled_infrared, filled_visible
 from pyfuse.alignment.registration import PairOptions
-from pyfuse.alignment.transform import Alignment, resize, resizing, scaled, size_of
+from pyfuse.alignment.transform import Alignment, corner_distance, resize, resizing, scaled, size_of
 from pyfuse.devices import as_tensor
 from pyfuse.errors import InputError, about
-from pyfuse.io.pair_names import SIDES, Pair
-from pyfuse.io.picture import to_unit
+from pyfuse.io.pair_names import Pair
+from pyfuse.io.picture import LoadedPair, to_unit
 
-COLUMNS = ("ir_x", "ir_y", "vi_x", "vi_y")
-_LARGEST_FILE = 2**17
-_DELIMITERS = "\t;|, "
-_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
-_COMMENT = re.compile(r"#(?!N/?[AV]|[A-Z/0]+[!?])")  # not a spreadsheet's #N/A or #VALUE!
-
+_SAME_PLACE = 0.5  # visible pixels
 _LONGEST_SIDE = 800
 _SQUARES = 8
 _EDGE_PERCENTILE = 92
 _EDGE_COLOUR = np.array([0, 1, 0.2], np.float32)
 
-type Rows = dict[int, list[str]]  # the cells of each line that has any, by its number
 
-
-def read_pictures(pair: Pair, options: PairOptions) -> tuple[np.ndarray, np.ndarray]:
+def as_planes(pair: LoadedPair, options: PairOptions) -> tuple[np.ndarray, np.ndarray]:
     """Both pictures as float32 in 0-1, each at its own size."""
-    loaded = options.load(pair.ir, pair.vi)
-    return loaded.ir.scaled(options.window, options.black_hot), to_unit(loaded.vi.pixels)
+    ir, _ = filled_infrared(pair.ir, pair.ir.choose_window(options.window), options.black_hot)
+    return ir, to_unit(filled_visible(pair.vi))
 
 
 def spread(pairs: Sequence[Pair]) -> list[Pair]:
@@ -43,82 +37,40 @@ def spread(pairs: Sequence[Pair]) -> list[Pair]:
     return [pairs[round(index)] for index in np.linspace(0, len(pairs) - 1, min(len(pairs), MOST_PAIRS))]
 
 
-def align_pairs(pairs: Sequence[Pair], options: PairOptions, kind: str) -> Alignment:
-    """`estimate_alignment`, reading one pair at a time, with errors that name the files."""
+def align_pairs(pairs: Sequence[Pair], options: PairOptions, kind: str) -> tuple[Alignment, bool]:
+    """The rig's alignment, and whether coordinates gave it, not `estimate_alignment`. Pairs are read one at a time."""
     names: list[str] = []
 
-    def pictures() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for pair in pairs:
-            names.append(f"{pair.ir}" if pair.ir == pair.vi else f"{pair.ir} and {pair.vi}")
-            yield read_pictures(pair, options)
+    def read(pair: Pair) -> tuple[LoadedPair, Alignment | None]:
+        names.append(f"{pair.ir}" if pair.ir == pair.vi else f"{pair.ir} and {pair.vi}")
+        mesh = Mesh.of(loaded := options.load(pair.ir, pair.vi))
+        return loaded, mesh.as_alignment(kinds_to_try(kind)) if mesh else None
+
+    def others() -> Iterator[LoadedPair]:
+        for loaded, own in map(read, pairs[1:]):
+            if not _same(own, stated):
+                raise InputError(
+                    "their coordinates place them unlike the first pair; they are fused without an alignment"
+                )
+            yield loaded
 
     try:
-        return estimate_alignment(pictures(), kind)
+        first, stated = read(pairs[0])
+        if stated:
+            deque(others(), maxlen=0)
+            return stated, True
+        return estimate_alignment((as_planes(pair, options) for pair in chain([first], others())), kind), False
     except InputError as error:
         pooled = isinstance(error, UnmatchedError) and len(pairs) > 1
         with about(f"{names[0]} (with {len(pairs) - 1} more pairs)" if pooled else names[-1]):
             raise
 
 
-def read_points(path: Path) -> np.ndarray:
-    """(N, 4) rows in the order of `COLUMNS`. A header may name them in any order, among others."""
-    with path.open("rb") as file, about(path):
-        if len(data := file.read(_LARGEST_FILE + 1)) > _LARGEST_FILE:
-            raise InputError(f"is over {_LARGEST_FILE // 1024} KiB, too large for a table of points")
-        # Only numbers and the header matter, so a label in a Windows code page can do no harm.
-        text = data.decode(json.detect_encoding(data), errors="replace")
-        rows = max((_rows(text, delimiter) for delimiter in _DELIMITERS), key=_likeness)
-        if not (points := list(_points(rows))):
-            raise InputError(f"holds no points; expected rows of {','.join(COLUMNS)}")
-    return np.array(points)
-
-
-def _rows(text: str, delimiter: str) -> Rows:
-    reader = csv.reader(map(str.rstrip, text.splitlines()), delimiter=delimiter, skipinitialspace=True)
-    rows = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
-    return {line: cells for line, cells in rows if any(cells)}
-
-
-def _points(rows: Rows) -> Iterator[list[float]]:
-    header_line = next((line for line, cells in rows.items() if any(map(_column, cells))), 0)
-    header = rows.get(header_line, COLUMNS)
-    names = [_column(cell) for cell in header]
-    for column in COLUMNS:
-        if names.count(column) != 1:
-            count = "two columns are" if column in names else "no column is"
-            raise InputError(f"line {header_line}: {count} named {column}")
-    for line, cells in rows.items():
-        if line <= header_line or (_COMMENT.match(cells[0]) and _numbers_in(cells[1:]) < len(COLUMNS)):
-            continue
-        if any(cells[len(header) :]):
-            raise InputError(f"line {line}: has more than the {len(header)} columns expected, {','.join(header)}")
-        named = dict(zip(names, cells, strict=False))
-        yield [_number(named.get(column, ""), line) for column in COLUMNS]
-
-
-def _numbers_in(cells: list[str]) -> int:
-    return sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
-
-
-def _likeness(rows: Rows) -> int:
-    """How much of the table is points or their headings. Under the wrong delimiter, little is."""
-    headings = {_column(cell) for cells in rows.values() for cell in cells} - {None}
-    return len(headings) + sum(_numbers_in(cells) >= len(COLUMNS) for cells in rows.values())
-
-
-def _column(heading: str) -> str | None:
-    """Which of `COLUMNS` a heading such as "IR x", "x_vis" or "Thermal Y (px)" is."""
-    bare = re.sub(r"\([^()]*\)|\[[^][]*\]|[\W_]", "", heading.lower())
-    found = (f"{side}_{axis}" for word, side in SIDES.items() for axis in "xy" if bare in (word + axis, axis + word))
-    return next(found, None)
-
-
-def _number(cell: str, line: int) -> float:
-    if not _NUMBER.fullmatch(cell):
-        raise InputError(f"line {line}: expected a number, not {cell[:40]!r}; the columns are {','.join(COLUMNS)}")
-    if re.fullmatch(r"[1-9],\d{3}", cell):  # both readings are places in a large picture
-        raise InputError(f"line {line}: {cell} is ambiguous; write {cell.replace(',', '')} or {cell.replace(',', '.')}")
-    return float(cell.replace(",", "."))
+def _same(first: Alignment | None, second: Alignment | None) -> bool:
+    if not (first and second):
+        return first is second
+    same_sizes = (first.ir_size, first.vi_size) == (second.ir_size, second.vi_size)
+    return same_sizes and corner_distance(first.matrix, second.matrix, first.ir_size) < _SAME_PLACE
 
 
 def draw_preview(alignment: Alignment, ir: np.ndarray, vi: np.ndarray) -> np.ndarray:

@@ -5,8 +5,9 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,17 +18,18 @@ from torch.nn import functional as F
 
 from pyfuse.devices import as_tensor
 from pyfuse.errors import InputError, about
-from pyfuse.io.write import atomic_path
+from pyfuse.io.outputs import OutputGuard
 
 Size = tuple[int, int]  # width, height
+Band = tuple[slice, Tensor, Tensor]  # visible rows, with their `grid_sample` grid and their coverage
 
 FORMAT = 1
-OPENING = '{\n  "content": "pyfuse alignment",\n'
 _LARGEST_FILE = 2**16
 _ASPECT_SLACK = 0.01
 _BAND_PIXELS = 2**20
 _KEPT_PIXELS = 3840 * 2160  # up to video sizes, the grid and coverage are kept: 12 bytes a pixel
 _MOST_ENLARGEMENT = 4  # beyond it, straight lines between cubic samples look just as smooth
+_MOST_UNSEEN = 8  # infrared of more times the visible picture's area is not worth the memory to enlarge
 _FEATHER = 0.08  # of the overlap's shorter side
 _FEATHER_PER_GAP = 4  # a sliver left uncovered costs only a narrow fade
 
@@ -48,7 +50,7 @@ class Alignment:
     def __init__(self, matrix: ArrayLike, ir_size: Size, vi_size: Size) -> None:
         self.ir_size, self.vi_size = _checked_size(ir_size, "ir_size"), _checked_size(vi_size, "vi_size")
         self.matrix = _checked_matrix(matrix, self.ir_size)
-        self._resampler: _Resampler | None = None
+        self._resampler: Resampler | None = None
 
     def __repr__(self) -> str:
         return f"Alignment({self.matrix.tolist()}, {self.ir_size}, {self.vi_size})"
@@ -87,13 +89,7 @@ class Alignment:
         >>> json.loads(pathlib.Path("rig.json").read_text())["ir_size"]
         [80, 60]
         """
-        rows = ",\n".join(f"    {json.dumps(row)}" for row in self.matrix.tolist())
-        text = (
-            f'{OPENING}  "format": {FORMAT},\n  "ir_size": {list(self.ir_size)},\n'
-            f'  "vi_size": {list(self.vi_size)},\n  "matrix": [\n{rows}\n  ]\n}}\n'
-        )
-        with atomic_path(path) as temporary:
-            temporary.write_bytes(text.encode())
+        OutputGuard(overwrite=True).write({Path(path): as_json(self)})
 
     def resized(self, ir_size: Size, vi_size: Size) -> "Alignment":
         """The same alignment for the same two views at other sizes. Another aspect ratio raises InputError.
@@ -134,8 +130,18 @@ class Alignment:
         """`warp` for a float32 (1, 1, H, W) tensor. The results have those four axes too, and its device."""
         sizes, resampler = (size_of(ir.shape[2:]), size_of(vi_shape)), self._resampler
         if resampler is None or resampler.sizes != sizes or resampler.device != ir.device:
-            resampler = self._resampler = _Resampler(self.resized(*sizes).matrix, *sizes, ir.device)
+            matrix = overlapping(self.resized(*sizes)).matrix
+            bands = partial(_bands, matrix, *sizes, ir.device)
+            resampler = self._resampler = Resampler(sizes, magnification(matrix, sizes[0]), bands, ir.device)
         return resampler(ir)
+
+
+def as_json(alignment: Alignment) -> str:
+    rows = ",\n".join(f"    {json.dumps(row)}" for row in alignment.matrix.tolist())
+    return (
+        f'{{\n  "content": "pyfuse alignment",\n  "format": {FORMAT},\n  "ir_size": {list(alignment.ir_size)},\n'
+        f'  "vi_size": {list(alignment.vi_size)},\n  "matrix": [\n{rows}\n  ]\n}}\n'
+    )
 
 
 def size_of(shape: tuple[int, ...]) -> Size:
@@ -210,19 +216,41 @@ def sampling_grid(to_source: np.ndarray, source_size: Size, x: Tensor, y: Tensor
     return torch.stack([u.div_(w).clamp_(-2, 2), v.div_(w).clamp_(-2, 2)], dim=-1)[None]
 
 
-class _Resampler:
-    """One transform between two sizes, applied band by band on one device."""
+def overlaps(alignment: Alignment) -> bool:
+    """Whether any of the infrared lies on the visible picture: no side of one outline has all the other beyond it."""
+    outlines = project(alignment.matrix, corners(alignment.ir_size)), corners(alignment.vi_size)
+    return all(
+        (homogeneous(other) @ inward).max() > 0 for own, other in (outlines, outlines[::-1]) for inward in _sides(own)
+    )
 
-    def __init__(self, matrix: np.ndarray, ir_size: Size, vi_size: Size, device: torch.device) -> None:
-        self.sizes, self.device = (ir_size, vi_size), device
-        scale = magnification(matrix, ir_size)
+
+def overlapping(alignment: Alignment) -> Alignment:
+    if not overlaps(alignment):
+        raise InputError("the alignment puts the infrared outside the visible picture")
+    return alignment
+
+
+def row_bands(size: Size) -> list[slice]:
+    width, height = size
+    step = max(1, _BAND_PIXELS // width)
+    return [slice(top, min(top + step, height)) for top in range(0, height, step)]
+
+
+class Resampler:
+    """One warp between two sizes, applied band by band on one device. `scale` is its `magnification`."""
+
+    def __init__(
+        self, sizes: tuple[Size, Size], scale: np.ndarray, bands: Callable[[], Iterator[Band]], device: torch.device
+    ) -> None:
+        self.sizes, self.device, self._bands = sizes, device, bands
+        ir_size, (width, height) = sizes
         self._source_size = scaled(ir_size, scale.clip(max=_MOST_ENLARGEMENT))
         self._mode = "bilinear" if scale.min() >= 2 else "bicubic"
         if scale.min() > 0.95 and scale.max() < 1.5:  # near enough for one interpolation
             self._source_size = ir_size
-        self._to_source = np.linalg.inv(matrix)
-        self._fades = _fades(matrix, ir_size, vi_size)
-        self._kept = list(self._bands()) if vi_size[0] * vi_size[1] <= _KEPT_PIXELS else None
+        elif np.prod(self._source_size) > max(_KEPT_PIXELS, _MOST_UNSEEN * width * height):
+            self._source_size, self._mode = scaled(ir_size, scale.clip(max=1)), "bicubic"
+        self._kept = list(bands()) if width * height <= _KEPT_PIXELS else None
 
     def __call__(self, ir: Tensor) -> tuple[Tensor, Tensor]:
         source = resize(ir, self._source_size)
@@ -233,31 +261,35 @@ class _Resampler:
         low, high = ir.aminmax()  # cubics overshoot; the CPU clamps to one tensor ten times as fast as to two
         return warped.clamp_min_(low).clamp_max_(high), coverage
 
-    def _bands(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        ir_size, (width, height) = self.sizes
-        step = max(1, _BAND_PIXELS // width)
-        for top in range(0, height, step):
-            rows = slice(top, min(top + step, height))
-            x = torch.arange(width, device=self.device).float()
-            y = torch.arange(rows.start, rows.stop, device=self.device).float()[:, None]
-            coverage = x.new_ones(len(y), width)
-            for a, b, c in self._fades:
-                depth = (a * x + (b * y + c)).clamp_(0, 1)
-                coverage *= depth * depth * (3 - 2 * depth)
-            yield rows, sampling_grid(self._to_source, ir_size, x, y), coverage
+
+def _bands(matrix: np.ndarray, ir_size: Size, vi_size: Size, device: torch.device) -> Iterator[Band]:
+    to_source, fades = np.linalg.inv(matrix), _fades(matrix, ir_size, vi_size)
+    x = torch.arange(vi_size[0], device=device).float()
+    for rows in row_bands(vi_size):
+        y = torch.arange(rows.start, rows.stop, device=device).float()[:, None]
+        coverage = x.new_ones(len(y), len(x))
+        for a, b, c in fades:
+            depth = (a * x + (b * y + c)).clamp_(0, 1)
+            coverage *= depth * depth * (3 - 2 * depth)
+        yield rows, sampling_grid(to_source, ir_size, x, y), coverage
 
 
 def _fades(matrix: np.ndarray, ir_size: Size, vi_size: Size) -> list[list[float]]:
     """For each infrared border that crosses the visible picture, (a, b, c): ax + by + c is 0 on it and 1 inside."""
-    outline = homogeneous(project(matrix, corners(ir_size)))
     widest = _FEATHER * min(*magnification(matrix, ir_size) * ir_size, *vi_size)
     fades = []
-    for line in np.cross(outline, np.roll(outline, -1, axis=0)):
-        inward = line / np.hypot(*line[:2]) * np.sign(line @ outline.mean(axis=0))
+    for inward in _sides(project(matrix, corners(ir_size))):
         gap = -(homogeneous(corners(vi_size)) @ inward).min()
         if gap > 0.5:
             fades.append((inward / min(widest, _FEATHER_PER_GAP * gap)).tolist())
     return fades
+
+
+def _sides(outline: np.ndarray) -> list[np.ndarray]:
+    """For each side of a convex outline, (a, b, c): ax + by + c is the distance inwards from it."""
+    points = homogeneous(outline)
+    lines = np.cross(points, np.roll(points, -1, axis=0))
+    return [line / np.hypot(*line[:2]) * np.sign(line @ points.mean(axis=0)) for line in lines]
 
 
 def _checked_size(size: Size, name: str) -> Size:

@@ -1,6 +1,7 @@
 """`pyfuse align`."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -30,9 +31,11 @@ def align(
     pair: ReadFlags,
 ) -> None:
     """Find how a rig's infrared pictures lie over its visible ones."""
-    from pyfuse.io import OutputGuard, Pair, Pairing, find_pairs, write_image
+    from pyfuse.io import OutputGuard, Pair, Pairing, find_pairs
     from pyfuse.io.picture import MAX_MEGAPIXELS
-    from pyfuse.io.read import check_headers
+    from pyfuse.io.raster import sidecars
+    from pyfuse.io.read import check_headers, series_window
+    from pyfuse.io.write import encode_image
 
     given = [path for path in (ir, vi, points) if path]
     for path in given:
@@ -46,28 +49,41 @@ def align(
         pairing = Pairing([Pair(ir.stem, ir, vi or ir)])
     for problem in pairing.problems:
         say(f"Left out {problem}")
+    for note in pairing.passed_over:
+        say(note)
     preview = preview or output.with_name(f"{output.stem}_preview.png")
 
     from pyfuse.alignment import PairOptions, fitting, rig
-    from pyfuse.alignment.transform import OPENING, size_of
+    from pyfuse.alignment.points import read_points
+    from pyfuse.alignment.transform import as_json, size_of
 
     fitting.kinds_to_try(kind)
-    options = PairOptions(**pair.given())
-    guard = OutputGuard([*given, *pairing.files], overwrite=overwrite)
-    guard.check(output, OPENING)
+    options, pairs = PairOptions(**pair.given()), rig.spread(pairing.pairs)
+    pictures = [path for used in (pairs[:1] if points else pairs) for path in (used.ir, used.vi)]
+    sources = [
+        *pictures,
+        *(file for path in pictures for file in sidecars(path).values()),
+        *([points] if points else []),
+    ]
+    guard = OutputGuard([*given, *pairing.files, *sources], overwrite=overwrite).made_from(sources)
+    guard.check(output)
     guard.claim(preview)
-    pairs = rig.spread(pairing.pairs)
-    infrared, visible = rig.read_pictures(pairs[0], options)
+    if len(pairs) > 1:
+        options = replace(options, window=series_window(options.window, pairs, options.load))
+    infrared, visible = rig.as_planes(options.load(pairs[0].ir, pairs[0].vi), options)
     if points:
-        rows = rig.read_points(points)
+        ir_size, vi_size = size_of(infrared.shape), size_of(visible.shape)
+        rows = read_points(points, ir_size + vi_size)
         with about(points):
-            alignment = fitting.alignment_from_points(rows, size_of(infrared.shape), size_of(visible.shape), kind)
+            alignment = fitting.alignment_from_points(rows, ir_size, vi_size, kind)
         source = f"{len(rows)} points, the worst {fitting.misses(alignment.matrix, rows).max():.1f} visible pixels off"
     else:
-        alignment = rig.align_pairs(pairs, options, kind)
+        alignment, stated = rig.align_pairs(pairs, options, kind)
         source = f"{len(pairs)} of {len(pairing.pairs)} pairs" if ir.is_dir() else "one pair"
-    write_image(preview, rig.draw_preview(alignment, infrared, visible))
-    alignment.save(output)
+        source = f"the coordinates of {source}" if stated else source
+    with guard.writing(output, preview) as (text, picture):
+        text.write(as_json(alignment).encode())
+        encode_image(picture, rig.draw_preview(alignment, infrared, visible))
     say(f"From {source}: {_described(alignment)}")
     say(f"Wrote {output}; check it in {preview}")
 

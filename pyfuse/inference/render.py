@@ -3,13 +3,11 @@
 Pictures are (N, 1 or 3, H, W) tensors of unsigned integers or 0-1 floats, and planes are float32 (N, 1, H, W).
 """
 
-from functools import cache
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from pyfuse.devices import upload
+from pyfuse.devices import cache_tensors, upload
 from pyfuse.io import luma
 from pyfuse.io.thermal import Window, apply_window
 from pyfuse.ops.luma import unit_luma, with_luma
@@ -62,7 +60,7 @@ def render(ir: Tensor, vi: Tensor, fused: Tensor, coverage: Tensor | None, style
         shown = _styled(ir[rows], vi[rows], fused[rows], None if coverage is None else coverage[rows], style)
         shown.clamp_(0, 1)
         if not dtype.is_floating_point:
-            shown.mul_(torch.iinfo(dtype).max).add_(0.5)  # storing a float as an integer rounds down
+            shown.mul_(min(torch.iinfo(dtype).max, 65535)).add_(0.5)  # storing a float as an integer rounds down
         for channel, plane in zip(picture[rows].unbind(1), shown.unbind(1), strict=True):
             channel.copy_(plane)  # one copy into interleaved channels is several times slower
     return picture
@@ -83,7 +81,7 @@ def _styled(ir: Tensor, vi: Tensor, fused: Tensor, coverage: Tensor | None, styl
     return shown if coverage is None else (to_luma(vi) if style == "grey" else to_unit(vi)).lerp(shown, coverage)
 
 
-@cache
+@cache_tensors
 def _palette(device: torch.device) -> Tensor:
     """(3, size): each temperature's colour, less the share of its luma that the fused picture replaces."""
     steps, knots = np.linspace(0, 1, _PALETTE_SIZE), np.linspace(0, 1, len(_IRON))

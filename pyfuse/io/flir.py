@@ -5,10 +5,11 @@ The JPEG's APP1 segments join to an FFF file, which is a header, an index of 32-
 
 import io
 import struct
+from functools import reduce
 from typing import BinaryIO
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
 from pyfuse.errors import InputError
 from pyfuse.io.formats import Contents, image_contents, orientation_of, upright
@@ -19,7 +20,8 @@ _SEGMENT_MAGIC = b"FLIR\0"
 _SEGMENT_HEADER = 8  # the magic, 1, this segment's number, and the last one's
 _ENTRY_SIZE = 32
 _PICTURE_HEADER = 32
-_COUNTS, _PHOTO, _PICTURE_IN_PICTURE = 0x01, 0x0E, 0x2A
+_COUNTS, _PHOTO, _CAMERA, _PICTURE_IN_PICTURE = 0x01, 0x0E, 0x20, 0x2A
+_ZOOM_OFFSET = 0x36C  # in the camera's record
 _PNG_MAGIC = b"\x89PNG"
 
 
@@ -29,13 +31,14 @@ def open_flir(file: BinaryIO | Image.Image, max_megapixels: float) -> Contents |
     segments = [data for _, data in getattr(image, "applist", ()) if data.startswith(_SEGMENT_MAGIC)]
     if not segments:
         return None
-    shown, turn = image_contents(image), orientation_of(image)
+    shown = image_contents(image)
 
     def infrared() -> Picture:
         records = _records(segments)
         if _COUNTS not in records:
             return shown.picture()
-        return Picture(upright(_counts(records[_COUNTS], max_megapixels), turn), "counts")
+        counts = _counts(records[_COUNTS], max_megapixels)
+        return Picture(reduce(upright, _orientations(image, counts), counts), "counts")
 
     def pair() -> tuple[Picture, Picture, np.ndarray | None] | None:
         records = _records(segments)
@@ -43,11 +46,12 @@ def open_flir(file: BinaryIO | Image.Image, max_megapixels: float) -> Contents |
             return None
         if _PHOTO not in records or (photo := _photo(records[_PHOTO], max_megapixels)) is None:
             raise InputError("holds raw counts but no readable photo, so the visible file must follow it")
-        counts, placement = _counts(records[_COUNTS], max_megapixels), None
-        if _PICTURE_IN_PICTURE in records:
-            placement = _placement(records[_PICTURE_IN_PICTURE], _byte_order(records[_COUNTS]), counts, photo, turn)
-        visible = Picture(upright(photo, turn), metadata=lambda: Metadata.of(image.getexif()))
-        return Picture(upright(counts, turn), "counts"), visible, placement
+        counts = _counts(records[_COUNTS], max_megapixels)
+        turns = _orientations(image, counts)
+        visible = Picture(
+            reduce(upright, turns, photo), metadata=lambda: Metadata.of(image.getexif(), image.info.get("xmp"))
+        )
+        return Picture(reduce(upright, turns, counts), "counts"), visible, _placement(records, counts, photo, turns)
 
     return shown._replace(infrared=infrared, pair=pair)
 
@@ -62,7 +66,7 @@ def _records(segments: list[bytes]) -> dict[int, memoryview]:
     records: dict[int, memoryview] = {}
     for entry in range(index, index + count * _ENTRY_SIZE, _ENTRY_SIZE):
         kind, start, length = struct.unpack_from(f"{order}H10xII", data, entry)
-        if kind in (_COUNTS, _PHOTO, _PICTURE_IN_PICTURE):
+        if kind in (_COUNTS, _PHOTO, _CAMERA, _PICTURE_IN_PICTURE):
             if start + length > len(data):
                 raise ValueError("a record of its FLIR data is cut short")
             records.setdefault(kind, data[start : start + length])
@@ -99,15 +103,44 @@ def _open(data: memoryview, max_megapixels: float) -> Image.Image:
     return image
 
 
-def _placement(record: memoryview, order: str, counts: np.ndarray, photo: np.ndarray, turn: int) -> np.ndarray | None:
+def _orientations(image: Image.Image, counts: np.ndarray) -> tuple[int, int]:
+    """The EXIF orientations that turn the records as the JPEG's pixels lie, and then those upright.
+
+    A camera that is held upright turns its JPEG but not its records, and says so only in the thumbnail's tags.
+    """
+    shown, held = orientation_of(image), image.getexif().get_ifd(ExifTags.IFD.IFD1).get(ExifTags.Base.Orientation)
+    height, width = counts.shape
+    if (image.width - image.height) * (width - height) >= 0:
+        return (3 if (shown, held) == (1, 3) else 1), shown
+    if held in (6, 8):
+        return held, shown
+    # An editor has dropped the tag, but the JPEG still shows the counts in some palette.
+    brightness = np.asarray(image.convert("L").resize((height, width)), np.float64)
+    likeness = {turn: abs(np.sum((brightness - brightness.mean()) * upright(counts, turn))) for turn in (6, 8)}
+    return max(likeness, key=likeness.__getitem__), shown
+
+
+def _zoom(camera: memoryview | None) -> float:
+    if camera is None or len(camera) < _ZOOM_OFFSET + 4:
+        return 1
+    (zoom,) = struct.unpack_from(f"{_byte_order(camera)}f", camera, _ZOOM_OFFSET)
+    return zoom if 1 <= zoom < 100 else 1
+
+
+def _placement(
+    records: dict[int, memoryview], counts: np.ndarray, photo: np.ndarray, turns: tuple[int, int]
+) -> np.ndarray | None:
     """The record says how many times wider the photo's view is, and how far off its centre the counts lie."""
-    ratio, x, y = struct.unpack_from(f"{order}fhh", record)
+    if _PICTURE_IN_PICTURE not in records:
+        return None
+    ratio, x, y = struct.unpack_from("<fhh", records[_PICTURE_IN_PICTURE])  # whatever the other records' byte order
+    ratio /= _zoom(records.get(_CAMERA))  # digital zoom narrows the view on the screen, but not the counts
     if not 0.1 < ratio < 100:
         return None
     scale = photo.shape[1] / ratio / counts.shape[1]
-    if turn in (5, 6, 7, 8):
-        x, y = y, x
-    offset = np.array([-x if turn in (2, 3, 6, 7) else x, -y if turn in (3, 4, 7, 8) else y])
-    source, target = ((np.array(upright(pixels, turn).shape[1::-1]) - 1) / 2 for pixels in (counts, photo))
-    left, top = target + offset - scale * source
+    for turn in turns:
+        x, y = (y, x) if turn in (5, 6, 7, 8) else (x, y)
+        x, y = -x if turn in (2, 3, 6, 7) else x, -y if turn in (3, 4, 7, 8) else y
+    source, target = ((np.array(reduce(upright, turns, pixels).shape[1::-1]) - 1) / 2 for pixels in (counts, photo))
+    left, top = target + np.array([x, y]) - scale * source
     return np.array([[scale, 0, left], [0, scale, top], [0, 0, 1]])

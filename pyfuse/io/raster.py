@@ -25,6 +25,8 @@ Tags = dict[int, Any]
 _SCALE, _TIE_POINTS, _MATRIX, _KEYS, _KEY_NUMBERS, _KEY_TEXT, _RPC = 33550, 33922, 34264, 34735, 34736, 34737, 50844
 _TYPES = dict.fromkeys((_SCALE, _TIE_POINTS, _MATRIX, _KEY_NUMBERS, _RPC), "d") | {_KEYS: "H", _KEY_TEXT: "s"}
 _CITATIONS = (1026, 2049, 3073, 4097)  # keys that only name a coordinate system, each program in its own words
+_MODEL_TYPE, _RASTER_TYPE, _GEOGRAPHIC, _PROJECTED = 1024, 1025, 2048, 3072
+_DEGREES, _PIXEL_IS_POINT, _USER_DEFINED = 2, 2, 32767
 _LARGEST_SIDECAR = 2**24
 # A .aux.xml without these holds only statistics, as QGIS leaves beside any picture that it has shown.
 _AUX_ELEMENTS = (b"<GeoTransform", b"<SRS", b"<GCPList", b"<GeodataXform", b'domain="RPC"')
@@ -47,11 +49,31 @@ class Georeference:
     sidecars: dict[str, bytes]  # by how their names would end beside a TIFF
     name: str = field(compare=False)
 
-    def statement(self) -> tuple[Any, ...]:
-        """All that bears on the grid, to compare with another's."""
-        keys = [tuple(self.tags[_KEYS][at : at + 4]) for at in range(4, len(self.tags.get(_KEYS, ())), 4)]
-        numbers = {tag: value for tag, value in self.tags.items() if _TYPES[tag] == "d"}
-        return self.shape, self.orientation, numbers, [key for key in keys if key[0] not in _CITATIONS], self.sidecars
+    def same_grid(self, other: "Georeference") -> bool:
+        """Whether the two evidently state the same. Where they do not, GDAL may yet find one grid."""
+        (system, numbers), (other_system, other_numbers) = self._statement(), other._statement()
+        return (
+            (self.shape, self.orientation, self.sidecars) == (other.shape, other.orientation, other.sidecars)
+            and (system == other_system or not (system and other_system))
+            and np.shape(numbers) == np.shape(other_numbers)
+            and np.allclose(numbers, other_numbers, rtol=1e-12, atol=0)
+        )
+
+    def _statement(self) -> tuple[Any, list[float]]:
+        """The coordinate system and the numbers of the grid, free of the ways in which programs commonly differ."""
+        tags = {tag: np.ravel(value).tolist() for tag, value in self.tags.items()}
+        entries = tags.get(_KEYS, [])[4:]
+        keys = {key: value for key, value in zip(entries[::4], entries[3::4], strict=False) if key not in _CITATIONS}
+        is_point, code = keys.pop(_RASTER_TYPE, None) == _PIXEL_IS_POINT, keys.get(_PROJECTED, keys.get(_GEOGRAPHIC))
+        listed = code not in (None, _USER_DEFINED) and (_PROJECTED in keys or keys.get(_MODEL_TYPE) == _DEGREES)
+        system = code if listed else keys and (keys, tags.get(_KEY_NUMBERS), tags.get(_KEY_TEXT))
+        match tags.get(_SCALE), tags.get(_TIE_POINTS):
+            case [width, height, *_], [column, row, _, x, y, _]:
+                return system, [x - (column + is_point / 2) * width, y + (row + is_point / 2) * height, width, height]
+        return system, [
+            is_point,
+            *(number for tag in (_SCALE, _TIE_POINTS, _MATRIX, _RPC) for number in tags.get(tag, ())),
+        ]
 
     def to_stored(self) -> np.ndarray:
         """The 3x3 matrix from upright pixels, with centres at whole numbers, to GDAL's columns and rows."""
@@ -111,7 +133,7 @@ class Placement:
 def place(ir: Picture, vi: Picture) -> Placement | None:
     """None unless both pictures are georeferenced, and differently."""
     if (infrared := _georeference(ir)) and (visible := _georeference(vi)):
-        return None if infrared.statement() == visible.statement() else Placement(infrared, visible)
+        return None if infrared.same_grid(visible) else Placement(infrared, visible)
     return None
 
 
@@ -158,15 +180,15 @@ def sidecars(path: Path) -> dict[str, Path]:
 
 
 def _georeference(picture: Picture) -> Georeference | None:
-    metadata, path = picture.metadata(), getattr(picture, "path", None)
+    metadata = picture.metadata()
     tags = {tag: value for tag, value in metadata.geotiff.items() if tag in _TYPES}
-    beside = sidecars(path) if path else {}
+    beside = sidecars(picture.path) if picture.path else {}
     if tags.keys() >= {_SCALE, _TIE_POINTS} or _MATRIX in tags:  # to which GDAL prefers only a .aux.xml
         beside = {ending: file for ending, file in beside.items() if ending == ".tif.aux.xml" or _KEYS not in tags}
     if not (beside or tags.keys() & {_TIE_POINTS, _MATRIX, _RPC}):
         return None
     contents = {ending: _read(file) for ending, file in beside.items()}
-    return Georeference(picture.pixels.shape[:2], getattr(metadata, "orientation", 1), tags, contents, picture.name)
+    return Georeference(picture.pixels.shape[:2], metadata.orientation, tags, contents, picture.name)
 
 
 def _read(sidecar: Path) -> bytes:

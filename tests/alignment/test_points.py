@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from pyfuse.alignment import alignment_from_points
-from pyfuse.alignment.rig import read_points
+from pyfuse.alignment.points import read_points
 from pyfuse.alignment.transform import project
 from pyfuse.errors import InputError
 from tests.alignment.scenes import IR_SIZE, TRUTH, VI_SIZE

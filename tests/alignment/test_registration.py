@@ -78,12 +78,12 @@ def test_telemetry_is_cut_off_unless_an_alignment_counts_its_rows():
     assert plan_registration(load_pair(framed, vi), options).rows == slice(None)
 
 
-@pytest.mark.parametrize(("error", "corrected"), [(14, True), (40, False)])
-def test_a_files_placement_is_corrected_only_a_little(error, corrected):
+@pytest.mark.parametrize("error", [14, 40, 5000])
+def test_a_trusted_estimate_corrects_a_files_placement(error):
     recorded = shift(error, 0) @ TRUTH
     warp = plan_registration(load_pair(*scene(0))._replace(placement=recorded), PairOptions()).warp
     assert (warp.ir_size, warp.vi_size) == (IR_SIZE, VI_SIZE)
-    assert corner_distance(warp.matrix, TRUTH if corrected else recorded, IR_SIZE) < 1
+    assert corner_distance(warp.matrix, TRUTH, IR_SIZE) < 1
 
 
 def test_a_files_placement_may_be_a_warp_and_options_override_it():

@@ -40,7 +40,8 @@ def test_whole_sizes_may_be_written_as_floats(tmp_path):
 
 def test_saving_writes_format_1(tmp_path, rig):
     rig.save(tmp_path / "rig.json")
-    assert (tmp_path / "rig.json").read_text() == FIXTURE.read_text()
+    saved = json.loads((tmp_path / "rig.json").read_text())
+    assert saved == json.loads(FIXTURE.read_text()) | {"mark": saved["mark"]}
 
 
 @pytest.mark.parametrize(

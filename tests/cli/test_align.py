@@ -70,12 +70,12 @@ def test_coloured_infrared_needs_its_option(run):
 def test_the_window_options_reach_the_pictures(run):
     args = *PAIR, "-o", "rig.json", "--points", "points.csv"
     previews = []
-    for flags in ([], ["--black-hot"], ["--window", "0", "10"]):
+    for flags in ([], ["--black-hot"], ["--window", "0", "127.5"]):
         assert run(*args, *flags)[0] == 0
         previews.append(np.asarray(Image.open("rig_preview.png"), int)[210:290, 1110:1190])  # a square of infrared
-    plain, inverted, saturated = previews
+    plain, inverted, doubled = previews
     np.testing.assert_allclose(inverted, 255 - plain, atol=1)
-    assert saturated.min() == 255
+    assert np.median(abs(doubled - (2 * plain).clip(0, 255))) <= 1
 
 
 @pytest.mark.parametrize(

@@ -187,10 +187,10 @@ def test_equal_shapes_do_not_hide_different_views():
     assert np.abs(aligned[middle] - scene.ir[middle].astype(int)).mean() < 3
 
 
-@pytest.mark.parametrize(("error", "left"), [(12, 0), (150, 150)])
-def test_a_cameras_record_is_corrected_only_by_what_parallax_explains(error, left):
+@pytest.mark.parametrize("error", [12, 150])
+def test_a_cameras_record_is_corrected_by_a_trusted_estimate(error):
     pair = load_pair(*night_scene()[:2])._replace(placement=np.array([[1.0, 0, error], [0, 1, 0], [0, 0, 1]]))
-    assert plan_registration(pair, FuseOptions()).warp.matrix[0, 2] == pytest.approx(left, abs=2)
+    assert plan_registration(pair, FuseOptions()).warp.matrix[0, 2] == pytest.approx(0, abs=2)
 
 
 @pytest.mark.parametrize("rows", [1, 5])
@@ -246,7 +246,7 @@ def test_unusable_options(options, cause):
 def test_a_window_in_degrees_is_refused_for_counts():
     counts = IR + np.uint16(16000)
     for run in (fuse, lambda ir, vi, model, window: next(fuse_stream([(ir, vi)], model, window=window))):
-        with pytest.raises(InputError, match=r"ir: the window of 20 to 40 .* start at 160"):
+        with pytest.raises(InputError, match=r"ir: the window of 20 to 40 .* run from 160"):
             run(counts, VI, INFRARED, window=(20, 40))
     assert not fuse(counts, IR, INFRARED, window=(30000, 30100)).any()  # nothing is hot, which is no error
 

@@ -33,7 +33,7 @@ def flir_jpeg(path, counts="swapped png", photo="jpeg", order="<", orientation=1
         "jpeg": encoded(Image.fromarray(PHOTO), "JPEG", quality=100, subsampling=0),
         "ycbcr": encoded(Image.merge("RGB", Image.fromarray(PHOTO).convert("YCbCr").split()), "PNG"),
     }
-    records = {1: struct.pack(f"{order}3H26x", 2, 16, 12) + bodies[counts], 42: struct.pack(f"{order}fhh", 2, 5, -3)}
+    records = {1: struct.pack(f"{order}3H26x", 2, 16, 12) + bodies[counts], 42: struct.pack("<fhh", 2, 5, -3)}
     if photo:
         records[14] = struct.pack(f"{order}3H26x", 3, 64, 48) + bodies[photo]
     data, start = struct.pack(">4s16x3I32x", b"FFF", 100, 64, len(records)), 64 + 32 * len(records)
