@@ -29,7 +29,7 @@ _HDR_KNEE = 0.6  # of diffuse white; brighter light is compressed into the rest 
 
 def profile_of(image: Image.Image, exif: Image.Exif, cicp: bytes | None = None) -> bytes | None:
     """The ICC profile that an image holds or implies. `cicp` is a PNG's chunk of that name, which Pillow skips."""
-    if cicp and cicp[0] in _PRIMARIES:
+    if cicp and len(cicp) == 4 and cicp[0] in _PRIMARIES:
         return _rgb_profile(_PRIMARIES[cicp[0]], _GAMMAS.get(cicp[1]), cicp[1])
     if profile := image.info.get("icc_profile"):
         return profile

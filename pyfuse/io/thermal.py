@@ -70,8 +70,10 @@ def as_window(window: Any) -> Window:
 
 def meets_window(raw: np.ndarray, window: Window) -> bool:
     """Whether the window shows anything of these values, and not all of them as black or all as white."""
-    coldest, hottest = _solid_extremes(raw)
-    return hottest >= window[0] and coldest <= window[1]
+    low, high = np.float64(window)
+    if any(((part >= low) & (part <= high)).any() for part in (raw[::8, ::8], raw)):  # a sample decides most
+        return True
+    return find_window(raw)[0] <= high and _solid_extremes(raw)[1] >= low  # dead pixels and fills do not count
 
 
 def check_window(raw: np.ndarray, window: Window, name: str) -> None:
@@ -80,12 +82,12 @@ def check_window(raw: np.ndarray, window: Window, name: str) -> None:
     if isinstance(window, SeriesWindow):
         if not np.fmin.reduce(raw, axis=None) > high + _FAR * (high - low):
             return
-    elif meets_window(raw[::8, ::8], window) or meets_window(raw, window):
+    elif meets_window(raw, window):
         return
-    coldest, hottest = _solid_extremes(raw)
+    coldest, hottest = find_window(raw)
     side = "above" if hottest < low else "far below" if coldest > high + _FAR * (high - low) else "below"
     raise InputError(
-        f"the window of {low:g} to {high:g} is {side} the infrared's values, which run from {coldest:g} to "
+        f"the window of {low:g} to {high:g} is {side} the infrared's values, which mostly run from {coldest:g} to "
         f"{hottest:g}; give it in the file's own units",
         subject=name or None,
     )

@@ -95,8 +95,8 @@ def _from_bands(page: TiffPage, pixels: np.ndarray) -> Picture:
     if page.photometric == PHOTOMETRIC.SEPARATED:
         pixels, profile = cmyk_to_srgb(colours, profile), None
     elif pixels.ndim == 3:
-        pixels = pixels[..., :4]
-    if index and pixels.shape[2:] in ((2,), (4,)) and index == pixels.shape[2] - 1:
+        pixels = colours if index in (1, 2) else pixels[..., :4]
+    if index == 3 and pixels.shape[2:] == (4,):
         has_alpha = None  # writers call any fourth channel alpha, so its looks decide
     else:
         has_alpha = None if page.photometric == PHOTOMETRIC.RGB and not page.extrasamples else False

@@ -1,5 +1,6 @@
 """Reads any pair that can be fused, registers it, and finds the part of it that can be scored."""
 
+import math
 import os
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,7 +11,8 @@ from torch import Tensor
 from pyfuse.alignment import Overlap, PairOptions, Region, read_overlap
 from pyfuse.errors import InputError, Subject
 from pyfuse.io import ImageSource, Picture, load_infrared, load_picture, load_visible
-from pyfuse.io.picture import MAX_MEGAPIXELS, is_unit_range, to_unit
+from pyfuse.io.levels import find_white
+from pyfuse.io.picture import MAX_MEGAPIXELS, is_unit_range, to_unit, white_level
 
 type Image = ImageSource | Tensor
 
@@ -31,6 +33,21 @@ class Sources(NamedTuple):
             raise InputError(f"is {found} but its sources are {width}x{height}", subject=subject)
         return fused[..., *box] if isinstance(fused, Tensor) else fused[box]
 
+    def read_fused(self, source: ImageSource, max_megapixels: float = MAX_MEGAPIXELS) -> np.ndarray:
+        """The region of a fusion of these sources, as `read_image` gives it."""
+        picture = _beside_sources(load_picture(source, "fused", max_megapixels=max_megapixels), self.ir, self.vi)
+        return self.crop(read_image(picture, "fused"), picture.name)
+
+
+def _beside_sources(fused: Picture, ir: np.ndarray, vi: np.ndarray) -> Picture:
+    """A fusion with its white. Its sources' brightness tells 12-bit data in 16 bits from a dark picture."""
+    if fused.pixels.dtype.str[1:] != "u2" or fused.white or (white := find_white(fused)) == 65535:
+        return fused
+    expected = max(float(source.mean()) / white_level(source.dtype) for source in (ir, vi))
+    level = float(np.atleast_3d(fused.pixels)[..., :3].mean())
+    is_dark = not fused.full_scale and white > 255 and level / math.sqrt(white * 65535) > expected
+    return replace(fused, white=65535 if is_dark else white)
+
 
 def read_image(source: ImageSource, role: str, max_megapixels: float = MAX_MEGAPIXELS) -> np.ndarray:
     """One picture, (H, W) or (H, W, 3): uint8 as it is stored, and anything else as 0-1 floats."""
@@ -39,6 +56,10 @@ def read_image(source: ImageSource, role: str, max_megapixels: float = MAX_MEGAP
         picture = _as_finished(picture)
         if (infrared := load_infrared(picture)).white not in (1, 255) or infrared.valid is not None:
             return infrared.scaled()
+    elif role == "fused" and picture.pixels.dtype.kind == "f":  # which is never stretched, and has no gaps
+        if not is_unit_range(low := picture.pixels.min(), high := picture.pixels.max()):
+            raise InputError(f"floats must lie in 0-1, not {low:g} to {high:g}", subject=picture.name)
+        picture = replace(picture, white=1)
     return _levels(load_visible(picture).pixels, picture.pixels.shape[2:] == (3,))
 
 
@@ -82,12 +103,21 @@ def register(ir: Image, vi: Image | None, fused: Image, options: PairOptions | N
         if options or vi is None:
             raise InputError("tensors must be two registered pictures, and take no options; pass files or arrays")
         return [ir, vi, fused], None
-    if not options and isinstance(ir, np.ndarray) and isinstance(vi, np.ndarray) and ir.shape[:2] == vi.shape[:2]:
+    if not options and all(map(_is_plain, (ir, vi, fused))) and np.shape(ir)[:2] == np.shape(vi)[:2]:
         return [ir, vi, fused], None
     options = options or PairOptions()
     sources = read_sources(ir, vi, options)
-    image = fused if isinstance(fused, Tensor) else read_image(fused, "fused", options.max_megapixels)
-    return [sources.ir, sources.vi, sources.crop(image, name_of(fused, "fused"))], sources.overlap.region
+    image = (
+        sources.crop(fused, "fused") if isinstance(fused, Tensor) else sources.read_fused(fused, options.max_megapixels)
+    )
+    return [sources.ir, sources.vi, image], sources.overlap.region
+
+
+def _is_plain(image: Image | None) -> bool:
+    """Whether this is an array that can be scored as it is, with no white to find and no pixel missing."""
+    if not isinstance(image, np.ndarray) or image.shape[2:] not in ((), (1,), (3,)):
+        return False
+    return image.dtype == np.uint8 or (image.dtype.kind == "f" and not np.isnan(image).any())
 
 
 def name_of(picture: Image, role: str) -> str:

@@ -1,5 +1,6 @@
 import math
 
+import imagecodecs
 import numpy as np
 import pytest
 import torch
@@ -187,3 +188,24 @@ def test_a_diverged_fusion_scores_nan_as_a_loss():
     ir, vi = torch.rand(2, 1, 1, 8, 8)
     scores = evaluate(ir, vi, torch.full_like(ir, torch.nan).requires_grad_(), metrics=["EN", "MI", "CE", "SF"])
     assert len(scores.reasons) == 4
+
+
+@pytest.mark.parametrize("convention", ["standard", "vifb"])
+@pytest.mark.parametrize("deep", [{"ir"}, {"vi"}, {"fused"}, {"ir", "vi", "fused"}])
+def test_eight_bit_levels_in_sixteen_bits_score_the_same(tmp_path, convention, deep):
+    ir, vi = np.random.default_rng(0).integers(20, 200, (2, 24, 24, 3), np.uint8)
+    pictures = {"ir": ir[..., 0], "vi": vi, "fused": np.maximum(ir[..., :1], vi)}
+    want = evaluate(**pictures, convention=convention)
+    pictures |= {role: pictures[role].astype(np.uint16) for role in deep}
+    assert dict(evaluate(**pictures, convention=convention)) == same(want)
+    for role, pixels in pictures.items():
+        (tmp_path / f"{role}.png").write_bytes(imagecodecs.png_encode(np.ascontiguousarray(pixels)))
+    assert dict(evaluate(*(tmp_path / f"{role}.png" for role in pictures), convention)) == same(want)
+
+
+@pytest.mark.parametrize(("brightest", "white"), [(50, 65535), (10, 65535), (255, 4095), (255, 16383)])
+def test_the_sources_tell_a_dark_fusion_from_one_of_fewer_bits(brightest, white):
+    ir, vi = np.random.default_rng(0).integers(0, brightest, (2, 24, 24), np.uint8)
+    fused = (0.3 * ir + 0.7 * vi) / 255
+    stored = np.rint(fused * white).astype(np.uint16)
+    assert evaluate(ir, vi, stored)["MSE"] == pytest.approx(evaluate(ir, vi, fused)["MSE"], rel=1e-3)
