@@ -48,12 +48,15 @@ def prepare_streams() -> None:
 
 
 def _line(message: Exception | str) -> str:
+    from pyfuse.io.paths import NO_URLS, is_url
     from pyfuse.io.text import printable
 
     if isinstance(message, PyfuseError):
         message = message.note
     if isinstance(message, OSError) and message.filename:
-        message = f"{message.filename}: {message.strerror}"
+        message = Note(str(message.strerror), subject=str(message.filename))
+    if isinstance(message, Note) and message.subject and is_url(message.subject):
+        message = Note(NO_URLS, subject=message.subject)  # whichever part of pyfuse found no such file
     return printable(message.with_flags() if isinstance(message, Note) else str(message))
 
 

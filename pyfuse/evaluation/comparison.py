@@ -24,6 +24,7 @@ class MethodScores:
     scored: np.ndarray  # (pairs,) bool
     seconds: np.ndarray  # (pairs,); NaN for a folder
     reasons: list[dict[str, str]]  # for each pair, by metric: why a scored value is NaN
+    passed_over: list[Note]  # on a folder's files that belong to no pair
 
     @property
     def median_seconds(self) -> float:
@@ -108,4 +109,4 @@ class Comparison:
                 f"The mean {metric} of {', '.join(names)} leaves out {share} values as undefined: {reason}."
                 for (share, reason), names in alike.items()
             ]
-        return lines
+        return lines + [note for method in self.methods for note in method.passed_over]

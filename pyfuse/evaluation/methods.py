@@ -14,14 +14,18 @@ from pyfuse.errors import InputError, Note, about
 from pyfuse.inference import Fuser
 from pyfuse.io import Pair
 from pyfuse.io.fused import check_stored_fusion
+from pyfuse.io.listing import files_below, nothing_found
+from pyfuse.io.pair_names import folded
 from pyfuse.io.pairing import find_results
-from pyfuse.metrics.reading import Sources, read_image
+from pyfuse.io.paths import is_url
+from pyfuse.metrics.reading import Sources
 from pyfuse.models import ModelSource, list_models, shipped_models
 from pyfuse.models.registry import model_files
 
 type Specs = Iterable[str | os.PathLike[str]] | Mapping[str, ModelSource] | str | os.PathLike[str]
 type Track = Callable[[Sequence[Pair], str], Iterable[Pair]]
 _BASELINES = ("mean", "max")
+_MOST_NAMED = 10
 
 
 @dataclass
@@ -35,6 +39,7 @@ class Method:
     folder: Path | None = None
     pictures: dict[Pair, Path] = field(default_factory=dict)  # a folder's
     missing: dict[Pair, Note] = field(default_factory=dict)  # the pairs that a folder lacks, and why
+    passed_over: list[Note] = field(default_factory=list)  # a sentence on a folder's other files, if it has any
     warm: bool = False
 
     @property
@@ -48,7 +53,7 @@ class Method:
             raise InputError(note.cause, subject=note.subject)
         if not self.fuser:
             path = self.pictures[pair]
-            stored = to_uint8(sources.crop(read_image(path, "fused", max_megapixels), path))
+            stored = to_uint8(sources.read_fused(path, max_megapixels))
             check_stored_fusion(to_uint8(sources.ir), to_uint8(sources.vi), stored, path)
             return stored, np.nan
         whole = sources.overlap.pair
@@ -98,9 +103,9 @@ def _labelled(specs: Specs) -> Iterable[tuple[str, ModelSource]]:
 
 def _split_label(spec: str | os.PathLike[str]) -> tuple[str, ModelSource]:
     """runs/lr=0.1 is a path without a label if it exists, and so is the file in runs/lr=0.1/net.py:Net."""
-    if isinstance(spec, str) and "=" in spec and not any(map(os.path.exists, (spec, spec.rpartition(":")[0]))):
-        return spec.partition("=")[::2]
-    return "", spec
+    if not isinstance(spec, str) or "=" not in spec or is_url(spec):
+        return "", spec
+    return ("", spec) if any(map(os.path.exists, (spec, spec.rpartition(":")[0]))) else spec.partition("=")[::2]
 
 
 def _default_name(spec: ModelSource) -> str:
@@ -144,6 +149,8 @@ def _model(name: str, spec: ModelSource, weights: Path | None, device: str) -> M
 
 def _folder(name: str, folder: Path, pairs: Sequence[Pair]) -> Method:
     method = Method(name, f"folder {folder.resolve().name}", [], folder=folder)
+    listed = list(files_below(folder))
+    unusable = {folded(file.stem): Note(file.fault, subject=file.path) for file in listed if file.fault}
     for pair, paths in find_results(folder, pairs).items():
         method.files += paths
         if len(paths) == 1:
@@ -151,9 +158,15 @@ def _folder(name: str, folder: Path, pairs: Sequence[Pair]) -> Method:
         elif paths:
             method.missing[pair] = Note("ambiguous, since they share a name", subject=", ".join(map(str, paths)))
         else:
-            method.missing[pair] = Note("no such picture", subject=f"{folder / pair.name}.*")
+            stems = map(folded, (pair.name.rpartition("/")[2], pair.vi.stem, pair.ir.stem))
+            absent = Note("no such picture", subject=f"{folder / pair.name}.*")
+            method.missing[pair] = next((unusable[stem] for stem in stems if stem in unusable), absent)
     if pairs and not method.files:
-        raise InputError(f"no picture is named after a pair, such as {pairs[0].name}.png", subject=folder)
+        raise nothing_found(f"no picture is named after a pair, such as {pairs[0].name}.png", [folder], listed)
+    told = {*method.files, *(note.subject for note in method.missing.values())}
+    if others := [file.path.relative_to(folder).as_posix() for file in listed if file.path not in told]:
+        more = f" and {len(others) - _MOST_NAMED} more" if others[_MOST_NAMED:] else ""
+        method.passed_over.append(Note(f"Not scored from {name}'s folder: {', '.join(others[:_MOST_NAMED])}{more}."))
     return method
 
 

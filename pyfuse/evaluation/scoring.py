@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import batched
 from pathlib import Path
@@ -24,6 +25,7 @@ from pyfuse.evaluation.report import check_folder, write_report
 from pyfuse.evaluation.statistics import summarise
 from pyfuse.io import Pair, Pairing
 from pyfuse.io.pairing import as_pairing
+from pyfuse.io.read import series_window
 from pyfuse.metrics import LOWER_IS_BETTER, Region, Scores, evaluate, select
 from pyfuse.metrics.reading import read_sources
 
@@ -76,6 +78,8 @@ def compare(
     names, cluster = select(convention, metrics), cluster or Cluster()
     options = options or PairOptions()
     pairing = cluster.on_every_rank(partial(as_pairing, pairing, options.thermal_alpha))
+    window = cluster.on_every_rank(partial(series_window, options.window, pairing.pairs, options.load))
+    options = replace(options, window=window)
     chosen = cluster.on_every_rank(lambda: choose_device(device, share=True))
     parsed = cluster.on_every_rank(lambda: parse_methods(methods, pairing.pairs, weights, device))
     if not (parsed and names):
@@ -177,4 +181,5 @@ def _method_scores(method: Method, metrics: Sequence[str], outcomes: list[_Outco
     values = np.array([[np.nan] * len(metrics) if scores is None else [*scores.values()] for scores in found])
     seconds = np.array([outcome.seconds.get(method.name, np.nan) for outcome in outcomes])
     reasons = [scores.reasons if scores else {} for scores in found]
-    return MethodScores(method.name, method.origin, values, np.array([x is not None for x in found]), seconds, reasons)
+    scored = np.array([scores is not None for scores in found])
+    return MethodScores(method.name, method.origin, values, scored, seconds, reasons, method.passed_over)

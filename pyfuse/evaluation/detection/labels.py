@@ -14,6 +14,7 @@ from pyfuse.evaluation.detection.boxes import Box, Boxes
 from pyfuse.evaluation.detection.classes import COCO_LISTS, ClassList
 from pyfuse.io import Pair
 from pyfuse.io.pair_names import folded
+from pyfuse.io.paths import check_file
 from pyfuse.io.text import read_text
 
 type Size = tuple[int, int]  # width and height
@@ -103,12 +104,15 @@ class _PairIndex:
     def files_in(self, folder: Path, suffix: str) -> dict[Pair, Path]:
         """The file for each pair that has one. Hidden files are left out, such as the `._` files that macOS adds."""
         assigned: dict[Pair, Path] = {}
-        for file in sorted(folder.rglob("*")):
+        for file in sorted(folder.rglob(f"*{suffix}", case_sensitive=False), key=str):
             name = file.relative_to(folder)
-            if file.suffix.lower() == suffix and not any(part.startswith(".") for part in name.parts):
+            if not any(part.startswith(".") for part in name.parts):
                 with _located(file):
                     pair = self.find(name.with_suffix("").as_posix())
-                if pair and (other := assigned.setdefault(pair, file)) != file:
+                if not pair:
+                    continue
+                check_file(file)
+                if (other := assigned.setdefault(pair, file)) != file:
                     raise InputError(f"ambiguous, since both are named after {pair.name}", subject=f"{other}, {file}")
         return assigned
 
@@ -143,6 +147,7 @@ def _read_class_list(source: str | Path) -> ClassList:
     """`coco80`, `coco91`, or a file whose first line names class 0, its second class 1, and so on."""
     if isinstance(source, str) and source in COCO_LISTS:
         return COCO_LISTS[source]
+    check_file(source)
     names = _read_lines(Path(source))
     if "" in names:  # skipping it or counting it would each be a guess
         raise InputError("is empty; each line must name a class", subject=f"{source}, line {names.index('') + 1}")
@@ -208,6 +213,7 @@ def _text(element: ElementTree.Element, tag: str) -> str:
 
 
 def _read_coco_labels(path: Path, sizes: Mapping[Pair, Size], index: _PairIndex) -> Annotations:
+    check_file(path)
     with _located(path):
         content = json.loads(path.read_bytes())
         if not isinstance(content, dict):
@@ -236,6 +242,7 @@ def _read_coco_labels(path: Path, sizes: Mapping[Pair, Size], index: _PairIndex)
 
 def _read_coco_results(path: Path, classes: ClassList, index: _PairIndex, labels: Annotations) -> Boxes:
     """An `image_id` is the id in COCO labels, if the labels are such, or else the picture's name."""
+    check_file(path)
     with _located(path):
         content = json.loads(path.read_bytes())
         if not isinstance(content, list):
