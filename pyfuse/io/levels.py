@@ -6,10 +6,10 @@ import numpy as np
 
 from pyfuse.errors import InputError
 from pyfuse.io.colour import to_srgb
-from pyfuse.io.mfnet import looks_thermal
+from pyfuse.io.mfnet import has_grain
 from pyfuse.io.picture import Picture, bands, is_unit_range, luma, white_level
 from pyfuse.io.raster import sidecars
-from pyfuse.io.thermal import find_fills
+from pyfuse.io.thermal import Window, find_fills
 
 _DEPTHS = (8, 10, 12, 14, 16)  # the bits that sensors fill
 _SAMPLE_PIXELS = 2**18
@@ -41,8 +41,8 @@ def as_infrared(picture: Picture, false_colour: bool) -> Picture:
         pixels = np.concatenate([luma(pixels[rows].astype(np.float32)) for rows in bands(pixels)])
     finished = stored == np.uint8
     if stored.kind != "u":
-        valid, low, high = _measured(pixels, valid, picture.name)
-        finished = stored.kind == "f" and is_unit_range(low, high)
+        valid, extremes = _measured(pixels, valid, picture.name)
+        finished = stored.kind == "f" and is_unit_range(*extremes)
     if valid is not None:
         pixels = np.where(valid, pixels, np.float32(np.nan))
     unit = unit or ("levels" if finished or picture.white else "counts")
@@ -55,16 +55,15 @@ def as_infrared(picture: Picture, false_colour: bool) -> Picture:
 def as_visible(picture: Picture) -> Picture:
     """A stored picture as grey or RGB levels in sRGB, over the whole range of uint8, uint16 or 0-1."""
     in_colour = picture.stored_in_colour or picture.pixels.shape[2:] >= (3,)
-    picture, white, in_range = _survey(picture)
+    picture, white, extremes = _with_white(picture)
     pixels = picture.pixels
     if pixels.dtype.kind == "u" and pixels.itemsize <= 2:
-        if white != white_level(pixels.dtype):
-            levels = np.arange(white_level(pixels.dtype) + 1) / white
-            pixels = np.rint(levels.clip(0, 1) * white_level(pixels.dtype)).astype(f"u{pixels.itemsize}")[pixels]
-    elif white != 1 or not in_range:
+        if white != (top := white_level(pixels.dtype)):
+            pixels = np.rint((np.arange(top + 1) / white).clip(0, 1) * top).astype(f"u{pixels.itemsize}")[pixels]
+    elif pixels.dtype.kind != "f" or white != 1 or picture.valid is not None or extremes[0] < 0 or extremes[1] > 1:
         with np.errstate(over="ignore"):
             pixels = np.divide(pixels, white, dtype=np.float32)
-        np.nan_to_num(pixels, copy=False).clip(0, 1, out=pixels)
+        np.fmin(np.fmax(pixels, 0, out=pixels), 1, out=pixels)  # unlike clip, these leave no NaN
     pixels = to_srgb(pixels, picture.profile)
     finished = replace(picture, pixels=pixels, unit="levels", white=white_level(pixels.dtype), full_scale=None)
     return replace(finished, stored_in_colour=in_colour, profile=None)
@@ -72,39 +71,44 @@ def as_visible(picture: Picture) -> Picture:
 
 def find_white(picture: Picture) -> float:
     """The sample value of white in a stored visible picture: its `white`, or what its file or its samples say."""
-    return _survey(picture)[1]
+    return _with_white(picture)[1]
 
 
-def _survey(picture: Picture) -> tuple[Picture, float, bool]:
-    """The visible picture's colour channels and mask, its white, and whether all its samples are floats in 0-1."""
+def _with_white(picture: Picture) -> tuple[Picture, float, Window]:
+    """The visible picture without alpha and with its whole mask; its white; and bounds of its valid samples."""
     picture = _without_alpha(picture)
-    pixels, valid, stated = _grey_if_equal(picture.pixels), picture.valid, picture.white or picture.full_scale
-    picture = replace(picture, pixels=pixels)
+    pixels, stated = _grey_if_equal(picture.pixels), picture.white or picture.full_scale
+    floating, sixteen_bits = pixels.dtype.kind == "f", pixels.dtype.str[1:] in ("u2", "i2")
     if pixels.dtype == np.uint8 or (pixels.dtype.kind == "u" and stated):
-        return picture, stated or 255, False
-    valid, low, high = _measured(pixels, valid, picture.name)
-    picture, floating = replace(picture, valid=valid), pixels.dtype.kind == "f"
-    in_range = floating and valid is None and low >= 0 and high <= 1
-    if stated:
-        return picture, stated, in_range
+        return replace(picture, pixels=pixels), stated or 255, (0, white_level(pixels.dtype))
+    valid, (low, high) = _measured(pixels, picture.valid, picture.name)
+    picture = replace(picture, pixels=pixels, valid=valid)
+    if stated or (picture.profile and pixels.dtype.kind != "i"):  # a profile says what every value means
+        return picture, stated or white_level(pixels.dtype), (low, high)
     displayable = floating and is_unit_range(low, high)
-    if picture.profile and (floating or pixels.dtype.str[1:] == "u2"):  # which says what every value means
-        return picture, white_level(pixels.dtype), in_range
-    is_raster = picture.metadata().geotiff or (picture.path and sidecars(picture.path))
-    if not (displayable or is_raster or (pixels.itemsize == 2 and not floating)):
+    is_raster = bool(picture.metadata().geotiff or (picture.path and sidecars(picture.path)))
+    if displayable and not is_raster:
+        return picture, 1, (low, high)
+    if not (sixteen_bits or is_raster):
         cause = f"must be uint8, uint16, int16 or float in 0-1, not {pixels.dtype} with values from {low:g} to {high:g}"
         raise InputError(cause, subject=picture.name, remedy="{visible_white} says which value is white")
-    white = 1 if displayable else next((2**bits - 1 for bits in _DEPTHS if high < 2**bits), high)
-    if not is_raster and white in (1, 65535):
-        return picture, white, in_range
-    step = 1 + pixels.size // _SAMPLE_PIXELS
-    sample = pixels[::step] if valid is None else pixels[::step][valid[::step]]
-    if pixels.dtype.kind == "u" and pixels.itemsize == 2 and _was_widened(sample, int(white).bit_length()):
-        return picture, 65535, False
-    if is_raster and (floating or white > 255) and (lit := sample[sample > 0]).size:
+    full_scale = 1 if displayable else next((2**bits - 1 for bits in _DEPTHS if high < 2**bits), high)
+    white = _infer_white(picture, full_scale, high, is_raster)
+    return replace(picture, inferred_white=white), white, (low, high)
+
+
+def _infer_white(picture: Picture, full_scale: float, high: float, is_raster: bool) -> float:
+    """`full_scale`, unless the samples were widened from fewer bits, or are a raster's and lie mostly far below it."""
+    if full_scale == 65535 and not is_raster:
+        return full_scale
+    pixels, step = picture.pixels, 1 + picture.pixels.size // _SAMPLE_PIXELS
+    sample = pixels[::step] if picture.valid is None else pixels[::step][picture.valid[::step]]
+    if pixels.dtype.str[1:] == "u2" and _was_widened(sample, int(full_scale).bit_length()):
+        return 65535
+    if is_raster and (pixels.dtype.kind == "f" or full_scale > 255) and (lit := sample[sample > 0]).size:
         bright = float(np.percentile(lit, _BRIGHT_PERCENTILE))
-        white = min(high, _HEADROOM * bright) if bright < white / 2 else white
-    return picture, white, in_range
+        return min(high, _HEADROOM * bright) if bright < full_scale / 2 else full_scale
+    return full_scale
 
 
 def _was_widened(sample: np.ndarray, bits: int) -> bool:
@@ -118,7 +122,7 @@ def _was_widened(sample: np.ndarray, bits: int) -> bool:
     return spare >= 8 or (spare >= 2 and bits - spare > 8) or not ((sample[:1] % 257).any() or (sample % 257).any())
 
 
-def _measured(pixels: np.ndarray, valid: np.ndarray | None, name: str) -> tuple[np.ndarray | None, float, float]:
+def _measured(pixels: np.ndarray, valid: np.ndarray | None, name: str) -> tuple[np.ndarray | None, Window]:
     """The mask without NaN, infinity and fills, and the least and the greatest sample within it."""
     while True:
         samples = pixels if valid is None else pixels[valid]
@@ -128,7 +132,7 @@ def _measured(pixels: np.ndarray, valid: np.ndarray | None, name: str) -> tuple[
         if not np.isfinite([low, high]).all():
             missing = ~np.isfinite(pixels)
         elif pixels.dtype.kind == "u" or (missing := find_fills(pixels, valid, (low, high))) is None:
-            return valid, low, high
+            return valid, (low, high)
         valid = _both(valid, ~(missing.any(2) if missing.ndim == 3 else missing))
 
 
@@ -136,9 +140,8 @@ def _without_alpha(picture: Picture) -> Picture:
     """The picture with one or three channels. Its opacity is in `valid`, and also in `alpha` if some is partial."""
     pixels, valid, alpha = picture.pixels, picture.valid, picture.alpha
     if pixels.shape[2:] in ((2,), (4,)):
-        pixels, last = pixels[..., :-1], pixels[..., -1]
-        # A channel of zeros is padding, as in a screen grab.
-        if picture.has_alpha or (picture.has_alpha is None and last.any() and not looks_thermal(last)):
+        pixels, last = pixels[..., :-1], np.ascontiguousarray(pixels[..., -1])
+        if _hides_something(last, picture.has_alpha):
             alpha = as_alpha(last)
     elif valid is None and alpha is None:
         return picture
@@ -148,6 +151,12 @@ def _without_alpha(picture: Picture) -> Picture:
     if valid is not None and not valid.any():
         raise NoDataError("every pixel is transparent or marked as missing", subject=picture.name)
     return replace(picture, pixels=pixels, valid=None if valid is None or valid.all() else valid, alpha=alpha)
+
+
+def _hides_something(channel: np.ndarray, is_alpha: bool | None) -> bool:
+    if is_alpha is False or channel.min() == white_level(channel.dtype):
+        return False
+    return is_alpha or (bool(channel.any()) and not has_grain(channel))  # zeros alone are padding, as in a screen grab
 
 
 def as_alpha(band: np.ndarray) -> np.ndarray:

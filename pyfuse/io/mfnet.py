@@ -13,7 +13,7 @@ _LEAST_ROUGH = 0.02  # the share that has a sensor's grain; a fade has none
 
 def split_channels(picture: Picture, thermal_alpha: bool) -> tuple[Picture, Picture]:
     """Infrared and visible. The fourth channel must look thermal, unless `thermal_alpha` says it is."""
-    if not (thermal_alpha or looks_thermal(picture.pixels[..., 3])):
+    if not (thermal_alpha or _looks_thermal(picture.pixels[..., 3])):
         raise InputError(
             "its fourth channel looks like transparency",
             subject=picture.name,
@@ -23,13 +23,26 @@ def split_channels(picture: Picture, thermal_alpha: bool) -> tuple[Picture, Pict
     return infrared, replace(picture, pixels=picture.pixels[..., :3])
 
 
-def looks_thermal(channel: np.ndarray) -> bool:
-    """Whether a sensor measured this channel, as against a program drawing it as opacity."""
-    rows = channel[:: 1 + len(channel) // 512]
-    if rows.dtype.kind != "u":  # which states no range, so its own stands in
-        rows = np.nan_to_num(rows.astype(np.float64), posinf=0, neginf=0)
-        rows = np.rint((rows - rows.min()) / (np.ptp(rows) or 1) * 255).astype(np.uint8)
-    if rows.shape[1] < 3 or np.mean((rows == 0) | (rows == np.iinfo(rows.dtype).max)) >= _MOST_EXTREME:
+def has_grain(channel: np.ndarray) -> bool:
+    """Whether a sensor measured what is not black in this channel, as against a program drawing it as opacity."""
+    rows = _some_rows(channel)
+    lit = rows > 0
+    if np.count_nonzero(rows == np.iinfo(rows.dtype).max) >= _MOST_EXTREME * np.count_nonzero(lit):
         return False
-    rough = np.mean(np.abs(np.diff(rows.astype(np.int64), 2)) > 1)  # rounding alone gives 1
-    return bool(rough > _LEAST_ROUGH and len(np.unique(rows)) > 16)
+    inner = lit[:, :-2] & lit[:, 1:-1] & lit[:, 2:]
+    rough = np.abs(np.diff(rows.astype(np.int64), 2))[inner] > 1  # rounding alone gives 1
+    return bool(np.count_nonzero(rough) > _LEAST_ROUGH * rough.size and len(np.unique(rows)) > 16)
+
+
+def _looks_thermal(channel: np.ndarray) -> bool:
+    rows = _some_rows(channel)
+    return bool(np.mean((rows == 0) | (rows == np.iinfo(rows.dtype).max)) < _MOST_EXTREME) and has_grain(rows)
+
+
+def _some_rows(channel: np.ndarray) -> np.ndarray:
+    """A sample as unsigned integers. Other types state no range, so their own stands in."""
+    rows = channel[:: 1 + len(channel) // 512]
+    if rows.dtype.kind == "u":
+        return rows
+    rows = np.nan_to_num(rows.astype(np.float64), posinf=0, neginf=0)
+    return np.rint((rows - rows.min()) / (np.ptp(rows) or 1) * 255).astype(np.uint8)

@@ -37,6 +37,7 @@ class Picture:
         stored_in_colour: Whether a visible picture came with three channels, even if they proved equal.
         has_alpha: Whether a second or fourth channel is opacity. With None it is, unless it has a sensor's grain.
         full_scale: The largest sample value that the file allows, if it says, such as 4095 for a 12-bit TIFF.
+        inferred_white: The stored value that `load_visible` took as white, if only the samples told it.
         profile: The ICC profile of the stored colours. `load_visible` converts them to sRGB, and leaves None.
         path: The file that it was read from, if any.
 
@@ -56,6 +57,7 @@ class Picture:
     stored_in_colour: bool = False
     has_alpha: bool | None = None
     full_scale: float | None = None
+    inferred_white: float | None = None
     profile: bytes | None = None
     path: Path | None = None
 

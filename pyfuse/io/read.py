@@ -17,7 +17,7 @@ from pyfuse.io.flir import open_flir
 from pyfuse.io.formats import Contents, image_contents, open_npy, open_pillow, pillow_limit
 from pyfuse.io.levels import as_infrared, as_visible
 from pyfuse.io.mfnet import split_channels
-from pyfuse.io.pair_names import Pair
+from pyfuse.io.pair_names import Pair, check_sides
 from pyfuse.io.paths import check_file, refuse_unread_format
 from pyfuse.io.picture import MAX_MEGAPIXELS, LoadedPair, Picture, check_shape, named, to_unit
 from pyfuse.io.raster import place
@@ -140,6 +140,8 @@ def load_pair(
     """
     paths = [os.fspath(source) for source in (ir, vi) if isinstance(source, str | os.PathLike)]
     headers = [_header(path, max_megapixels) for path in paths]  # both, before any time goes on decoding either
+    if len(paths) == 2:
+        check_sides(*paths)
     if vi is None or (len(paths) == 2 and paths[0] == paths[1] and _may_hold_pair(headers[0])):
         infrared, visible, placement = _unpack(ir, thermal_alpha, max_megapixels)
     else:
@@ -174,14 +176,15 @@ def series_window(
     """The window for a job on many pairs, some of which it may miss. Raises InputError if it misses them all."""
     if window is None:
         return None
-    missed = None
+    first: Picture | None = None
     for item in items:
         with suppress(InputError):  # the job reports this when it comes to that pair
-            missed = load_item(item, load).ir
-            if meets_window(missed.pixels, window):
+            ir = load_item(item, load).ir
+            if meets_window(ir.pixels, window):
                 return SeriesWindow(window)
-    if missed:
-        check_window(missed.pixels, (window[0], window[1]), missed.name)
+            first = first or ir
+    if first:
+        check_window(first.pixels, (window[0], window[1]), first.name)
     return SeriesWindow(window)
 
 
@@ -280,6 +283,7 @@ def check_headers(ir: Path, vi: Path | None, max_megapixels: float) -> None:
     header = _header(ir, max_megapixels)
     if vi:
         _header(vi, max_megapixels)
+        check_sides(ir, vi)
     elif not _may_hold_pair(header):
         raise InputError(_ONE_PICTURE, subject=ir, remedy=PAIR_READER if header.by_plugin else "")
 
@@ -320,7 +324,8 @@ def _opened(source: ImageSource, name: str, max_megapixels: float) -> Iterator[C
         with about(name):
             raise
     except Image.UnidentifiedImageError as error:
-        refuse_unread_format(name)
+        if isinstance(source, str | os.PathLike):
+            refuse_unread_format(source)
         remedy = "" if Path(name).suffix.lower() in {"", *known_suffixes()} else f"for a new format, {ADD_READER}"
         raise InputError("not an image in a known format", subject=name, remedy=remedy) from error
     except Exception as error:  # on damaged data the decoders raise nearly every type there is

@@ -88,7 +88,8 @@ def _from_bands(page: TiffPage, pixels: np.ndarray) -> Picture:
     bands = np.atleast_3d(pixels)
     colours = bands[..., : max(_COLOUR_CHANNELS[page.photometric], 3 if (index or bands.shape[2]) >= 3 else 1)]
     valid = _has_data(page, colours)
-    if index and EXTRASAMPLE.ASSOCALPHA in page.extrasamples:
+    associated = EXTRASAMPLE.ASSOCALPHA in page.extrasamples
+    if associated:
         opacity = as_alpha(bands[..., index])[..., None]
         straight = colours * (np.float32(white_level(opacity.dtype)) / opacity.clip(1))
         colours[:] = straight if colours.dtype.kind == "f" else straight.round().clip(max=np.iinfo(colours.dtype).max)
@@ -97,7 +98,7 @@ def _from_bands(page: TiffPage, pixels: np.ndarray) -> Picture:
     elif pixels.ndim == 3:
         pixels = colours if index in (1, 2) else pixels[..., :4]
     if index == 3 and pixels.shape[2:] == (4,):
-        has_alpha = None  # writers call any fourth channel alpha, so its looks decide
+        has_alpha = associated or None  # writers call any fourth channel straight alpha, so its looks decide
     else:
         has_alpha = None if page.photometric == PHOTOMETRIC.RGB and not page.extrasamples else False
         alpha = as_alpha(bands[..., index]) if index else None

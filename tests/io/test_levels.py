@@ -128,12 +128,13 @@ def test_partial_opacity_leaves_the_colours_straight(associated):
     [
         lambda: png(np.dstack([RGB, GREY[::-1] - 1])),
         lambda: np.dstack([RGB, GREY[::-1] - 1]) / 255,
+        lambda: geotiff(np.dstack([RGB, GREY * INSIDE])),
         lambda: np.dstack([RGB, 0 * GREY]),
         lambda: png(np.dstack([RGB, 0 * GREY + 255])),
         lambda: geotiff(np.dstack([RGB, OUTLINE]), photometric="rgb", alpha="no"),
         lambda: geotiff(np.dstack([RGB, OUTLINE]), photometric="minisblack"),
     ],
-    ids=["thermal", "float band", "padding", "opaque", "stated band", "untagged bands"],
+    ids=["thermal", "float band", "band with a border", "padding", "opaque", "stated band", "untagged bands"],
 )
 def test_a_fourth_channel_that_is_no_transparency_hides_nothing(write):
     picture = load_visible(source := write())
@@ -457,6 +458,7 @@ def written(content):
     [
         (lambda: "https://example.invalid/a.png", "is a URL"),
         (lambda: Path("s3://bucket/a.png"), "is a URL"),
+        (lambda: written(b""), "is empty"),
         (lambda: "absent.png", "No such file"),
         (lambda: os.mkfifo("a.png") or "a.png", "is a pipe"),
         (lambda: Path("a.png").symlink_to("gone.png") or "a.png", "is a link that leads to no file"),
