@@ -77,9 +77,11 @@ def demo(
     """Draw a night scene with a figure behind smoke, and fuse it."""
     from pyfuse.demo import demo_picture
     from pyfuse.io import OutputGuard, write_image
+    from pyfuse.models.registry import model_files
 
-    OutputGuard(overwrite=overwrite).claim(output)
-    write_image(output, demo_picture(model, weights))
+    guard = OutputGuard(model_files(model, weights), overwrite=overwrite).made_from([b"pyfuse demo"])
+    guard.claim(output)
+    write_image(output, demo_picture(model, weights), guard=guard)
     say(f"Wrote {output}: visible, infrared and fused, side by side")
 
 
@@ -101,18 +103,15 @@ def _fuse_video(ir: Path, vi: Path | None, output: Path, settings: dict[str, Any
 
 
 def _fuse_file(ir: Path, vi: Path | None, output: Path, settings: dict[str, Any]) -> None:
-    from pyfuse.io.metadata import is_geotiff
     from pyfuse.io.picture import MAX_MEGAPIXELS
     from pyfuse.io.read import check_headers
-    from pyfuse.io.write import TIFF_SUFFIXES
 
     check_headers(ir, vi, settings.get("max_megapixels", MAX_MEGAPIXELS))
 
     from pyfuse.inference import fuse_file
 
-    fuse_file(ir, vi, output, **settings)
-    unplaced = not settings["strip_metadata"] and output.suffix.lower() not in TIFF_SUFFIXES and is_geotiff(vi or ir)
-    say(f"Wrote {output}" + (", without the GeoTIFF's tags, which only a .tif can hold" if unplaced else ""))
+    fuse_file(ir, vi, output, on_note=say, **settings)
+    say(f"Wrote {output}")
 
 
 def _fuse_folder(
@@ -131,7 +130,8 @@ def _fuse_folder(
 
     kept: list[Pair] = []
     total, done = len(share_of(pairing, cluster)), 0
-    outcomes = fuse_folder(pairing, output, on_kept=kept.append, cluster=cluster, **settings)
+    on_note = say if cluster.leads else lambda note: None
+    outcomes = fuse_folder(pairing, output, on_kept=kept.append, on_note=on_note, cluster=cluster, **settings)
     with progress_bar(shown=cluster.leads) as bar:
         for _, error in bar.track(outcomes, total, description="Fusing"):
             if error:

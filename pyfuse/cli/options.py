@@ -14,7 +14,8 @@ METHOD_HELP = f"A folder of fused pictures, mean, max, {_MODELS}; or LABEL= befo
 
 Model = Annotated[str, Option("--model", "-m", help=f"The model: {_MODELS}.")]
 Weights = Annotated[Path | None, Option(metavar="FILE", help="The weights of a model that is given as code.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Also replace files that pyfuse did not write. Never an input.")]
+_OVERWRITE_HELP = "Replace any file but an input, and not only an unedited result of the same sources."
+Overwrite = Annotated[bool, Option("--overwrite", help=_OVERWRITE_HELP)]
 Device = Annotated[str, Option(help="cpu, cuda, cuda:1 or the like; auto takes a GPU if there is one.")]
 Split = Annotated[str | None, Option(help="Only this part of a data set: train, val or test.")]
 

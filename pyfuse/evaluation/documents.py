@@ -6,7 +6,6 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +13,6 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from pyfuse.io import atomic_path
 from pyfuse.io.text import printable
 
 _NAMED_PAIRS = 5
@@ -125,10 +123,3 @@ def json_text(record: dict[str, Any]) -> str:
         return value
 
     return json.dumps(strict(record), indent=1, allow_nan=False) + "\n"
-
-
-def write_together(texts: Mapping[Path, str]) -> None:
-    """No file is replaced until all are written, so that a full disk does not leave two runs mixed."""
-    with ExitStack() as pending:
-        for path, text in texts.items():
-            pending.enter_context(atomic_path(path)).write_text(text, encoding="utf-8", newline="")

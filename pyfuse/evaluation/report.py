@@ -9,7 +9,7 @@ import numpy as np
 
 from pyfuse.errors import InputError
 from pyfuse.evaluation.comparison import Comparison
-from pyfuse.evaluation.documents import Cell, Table, csv_text, fixed, json_text, render_template, span, write_together
+from pyfuse.evaluation.documents import Cell, Table, csv_text, fixed, json_text, render_template, span
 from pyfuse.evaluation.figures import distribution_plot, line_style
 from pyfuse.evaluation.statistics import CONFIDENCE, RESAMPLES
 from pyfuse.io import OutputGuard
@@ -17,15 +17,7 @@ from pyfuse.io.text import printable
 from pyfuse.metrics import LOWER_IS_BETTER
 
 _FIRST_COLUMN = "pyfuse_convention"
-OPENINGS = {
-    "results.json": '{\n "written_by": "pyfuse eval"',
-    "per_image.csv": f'"{_FIRST_COLUMN}",',
-    "summary.csv": f'"{_FIRST_COLUMN}",',
-    "tables.md": "<!-- Written by pyfuse eval -->\n",
-    "tables.tex": "% Written by pyfuse eval.",
-    "report.html": "<!doctype html>\n<!-- Written by pyfuse eval -->\n",
-}
-"""How each file begins, by which a later run knows that it may replace it."""
+FILES = ("results.json", "per_image.csv", "summary.csv", "tables.md", "tables.tex", "report.html")
 
 
 def tables(comparison: Comparison, *, with_ranks: bool = False) -> dict[str, Table]:
@@ -66,24 +58,22 @@ def _marked(texts: list[str], ranks: np.ndarray, values: np.ndarray) -> list[Cel
     ]
 
 
-def check_folder(folder: Path, inputs: Iterable[Path], overwrite: bool) -> None:
+def check_folder(folder: Path, guard: OutputGuard) -> None:
     """Makes `folder`, and raises InputError unless all the files may be written there."""
     if folder.is_file():
         raise InputError("is a file; name a folder for the results", subject=folder)
     folder.mkdir(parents=True, exist_ok=True)
-    guard = OutputGuard(inputs, overwrite=overwrite)
-    for name, opening in OPENINGS.items():
-        guard.check(folder / name, opening)
+    guard.check([folder / name for name in FILES])
 
 
-def write_report(comparison: Comparison, folder: Path, inputs: Iterable[Path], overwrite: bool) -> None:
-    check_folder(folder, inputs, overwrite)  # again, since scoring may have taken hours
+def write_report(comparison: Comparison, folder: Path, guard: OutputGuard) -> None:
     plots = {
         _label(metric): distribution_plot({printable(m.name): m.values[:, column] for m in comparison.methods})
         for column, metric in enumerate(comparison.metrics)
     }
     values = {
         "comparison": comparison,
+        "problems": list(map(comparison.short_paths, comparison.problems)),
         **tables(comparison),
         "marks": "Best in bold, second best underlined.",
         "plots": plots,
@@ -95,15 +85,16 @@ def write_report(comparison: Comparison, folder: Path, inputs: Iterable[Path], o
         "summary.csv": csv_text(_summary_rows(comparison)),
         **{name: render_template(name, values) for name in ("tables.md", "tables.tex", "report.html")},
     }
-    write_together({folder / name: text for name, text in texts.items()})
+    guard.write({folder / name: text for name, text in texts.items()})
 
 
 def _per_image_rows(comparison: Comparison) -> Iterator[Iterable[Any]]:
+    short = comparison.short_paths
     yield _FIRST_COLUMN, "method", "pair", "ir", "vi", *comparison.metrics, "seconds", "region", "undefined"
     for method in comparison.methods:
         for index, pair in enumerate(comparison.pairs):
             if method.scored[index]:
-                names = comparison.convention, method.name, pair.name, str(pair.ir), str(pair.vi)
+                names = comparison.convention, method.name, pair.name, short(pair.ir), short(pair.vi)
                 why = "; ".join(f"{metric}: {reason}" for metric, reason in method.reasons[index].items())
                 region = str(comparison.regions.get(pair.name, ""))
                 yield *names, *method.values[index], method.seconds[index], region, why
@@ -125,7 +116,7 @@ def _summary_rows(comparison: Comparison) -> Iterator[Iterable[Any]]:
 
 
 def _record(comparison: Comparison) -> dict[str, Any]:
-    summary = comparison.summary
+    summary, short = comparison.summary, comparison.short_paths
     methods = [
         {
             "name": method.name,
@@ -155,8 +146,8 @@ def _record(comparison: Comparison) -> dict[str, Any]:
         "bootstrap": {"confidence": CONFIDENCE, "resamples": RESAMPLES, "seed": summary.seed},
         "same_pairs": comparison.same_pairs,
         "pairs_found": comparison.pairs_found,
-        "pairs": [{"name": pair.name, "ir": str(pair.ir), "vi": str(pair.vi)} for pair in comparison.pairs],
+        "pairs": [{"name": pair.name, "ir": short(pair.ir), "vi": short(pair.vi)} for pair in comparison.pairs],
         "regions": comparison.regions,
-        "problems": comparison.problems,
+        "problems": list(map(short, comparison.problems)),
         "methods": methods,
     }

@@ -23,7 +23,7 @@ from pyfuse.evaluation.methods import Method, Specs, Track, nothing_left, parse_
 from pyfuse.evaluation.paths import ShortPaths
 from pyfuse.evaluation.report import check_folder, write_report
 from pyfuse.evaluation.statistics import summarise
-from pyfuse.io import Pair, Pairing
+from pyfuse.io import OutputGuard, Pair, Pairing
 from pyfuse.io.pairing import as_pairing
 from pyfuse.io.read import series_window
 from pyfuse.metrics import LOWER_IS_BETTER, Region, Scores, evaluate, select
@@ -63,8 +63,8 @@ def compare(
     result's `problems`, and to `on_problem` as soon as it is known. Having no pair to compare raises `InputError`.
     `track(pairs, description)` wraps the pairs, as `tqdm` does. `seed` is the bootstrap's.
 
-    `output` is a folder for the tables and the report, which shows at most `pictures` pairs. Files there that pyfuse
-    did not write are replaced only with `overwrite`. Models run on `device`, by default a GPU if there is one, and so
+    `output` is a folder for the tables and the report, which shows at most `pictures` pairs. Without `overwrite`, only
+    an unedited report on the same pairs is replaced. Models run on `device`, by default a GPU if there is one, and so
     do the metrics if it is a CUDA GPU. Given a `cluster`, all its ranks must make this call, and they split the pairs.
 
     >>> from PIL import Image
@@ -86,7 +86,9 @@ def compare(
         raise InputError("name at least one method and one metric")
     inputs = [*pairing.files, *(file for method in parsed for file in method.files)]
     if output is not None:
-        cluster.from_leader(lambda: check_folder(Path(output), inputs, overwrite))
+        sources = [file for pair in pairing.pairs for file in (pair.ir, pair.vi)]
+        guard = cluster.from_leader(lambda: OutputGuard(inputs, overwrite=overwrite).made_from(sources))
+        cluster.from_leader(lambda: check_folder(Path(output), guard))
 
     problems = [*pairing.problems, *(prefixed(m.name, note) for m in parsed for note in m.missing.values())]
     for problem in problems:
@@ -126,7 +128,7 @@ def compare(
         convention, names, list(kept), found, scores, summary, problems, regions, masked, samples, short_paths
     )
     if output is not None:
-        cluster.from_leader(lambda: write_report(result, Path(output), inputs, overwrite))
+        cluster.from_leader(lambda: write_report(result, Path(output), guard))
     return result
 
 

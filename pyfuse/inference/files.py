@@ -1,11 +1,12 @@
 """Fuse from disk to disk: one pair, or a folder with decoding and encoding in the background."""
 
-import hashlib
 import json
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from math import prod
 from pathlib import Path
@@ -17,17 +18,20 @@ import torch
 from pyfuse.alignment import Alignment, Warp
 from pyfuse.devices import cpu_threads
 from pyfuse.distributed import Cluster
-from pyfuse.errors import InputError
+from pyfuse.errors import InputError, Note
 from pyfuse.inference.fuser import FuseOptions, Fuser, has_short_kernels
 from pyfuse.inference.replay import describe_layers
 from pyfuse.io import OutputGuard, Pair, Pairing, write_image
-from pyfuse.io.metadata import Metadata, is_geotiff
-from pyfuse.io.outputs import check_format
+from pyfuse.io.metadata import LEFT_OUT, Metadata, is_geotiff
+from pyfuse.io.outputs import TIFF_SUFFIXES, check_format
 from pyfuse.io.picture import MAX_MEGAPIXELS
-from pyfuse.io.read import read_by_plugin
+from pyfuse.io.raster import geotiff_tags, sidecars
+from pyfuse.io.read import read_by_plugin, series_window
 from pyfuse.io.thermal import Window
+from pyfuse.io.write import OPAQUE_SUFFIXES, outline_of, sidecar_of
 from pyfuse.models import ModelSource
 from pyfuse.models.checkpoint import PathLike
+from pyfuse.models.export import model_digest
 from pyfuse.torch_private import has_global_hooks
 
 Outcome = tuple[Pair, InputError | OSError | None]
@@ -35,6 +39,8 @@ Outcome = tuple[Pair, InputError | OSError | None]
 _QUEUE_LENGTH = 2  # results waiting to be written
 _LARGE = 16_000_000  # pixels, past which a pair has the memory to itself
 _PAIR_ERRORS = (InputError, OSError)  # a broken backend would fail every pair, so it ends the job
+_NO_OUTLINE = Note("Left out the visible picture's outline, which JPEG and BMP cannot hold; PNG, TIFF and WebP can")
+_SIDECAR = Note("The georeferencing is in a .aux.xml file beside the picture; keep the two together, or write a TIFF")
 
 
 class _Task(NamedTuple):
@@ -43,6 +49,7 @@ class _Task(NamedTuple):
     fuse: Callable[[], np.ndarray]
     write: Callable[[np.ndarray], None]
     pixels: int
+    notes: list[Note]
 
 
 def fuse_file(
@@ -51,6 +58,7 @@ def fuse_file(
     output: PathLike,
     model: ModelSource = "bcmfifuse",
     *,
+    on_note: Callable[[Note], object] = lambda note: None,
     overwrite: bool = False,
     device: str = "auto",
     weights: PathLike | None = None,
@@ -68,10 +76,11 @@ def fuse_file(
     strip_metadata: bool = False,
     max_megapixels: float = MAX_MEGAPIXELS,
 ) -> None:
-    """Fuses two files, or one that holds both pictures, into `output`, with the visible file's metadata.
+    """Fuses two files, or one that holds both pictures, into `output`, with the visible one's outline and tags.
 
-    The suffix of `output` names the format. Without `overwrite`, only an earlier result is replaced, and an input
-    never is. The other arguments are those of `pyfuse.fuse`.
+    The suffix of `output` names the format. Without `overwrite`, only an unedited result of the same sources is
+    replaced, and an input never is. `on_note` is told what the file leaves out, such as the GPS position. The other
+    arguments are those of `pyfuse.fuse`.
 
     >>> from PIL import Image
     >>> from pyfuse.inference import fuse_file
@@ -82,12 +91,14 @@ def fuse_file(
     (210, 200, 174)
     """
     options, target = FuseOptions.among(locals()), Path(output)
-    sources = Path(ir), Path(vi or ir)
+    sources = _with_sidecars(Path(ir), Path(vi or ir))
     guard = OutputGuard(sources, overwrite=overwrite).made_from(sources)
     guard.claim(target)
     check_format(target, depth)
     task = _read(Fuser(model, options, weights=weights, device=device), ir, vi, target, guard)
     task.write(task.fuse())
+    for note in task.notes:
+        on_note(note)
 
 
 def fuse_folder(
@@ -99,6 +110,7 @@ def fuse_folder(
     resume: bool = False,
     on_kept: Callable[[Pair], object] = lambda pair: None,
     cluster: Cluster | None = None,
+    on_note: Callable[[Note], object] = lambda note: None,
     overwrite: bool = False,
     device: str = "auto",
     weights: PathLike | None = None,
@@ -119,9 +131,9 @@ def fuse_folder(
     """Fuses each pair into `output`/NAME.`format`, and yields it with its error, or with None once it is on disk.
 
     The work happens as the iterator is consumed, and a bad pair does not stop the others. The default format is
-    PNG, or TIFF for a GeoTIFF. `resume` keeps the results that the same inputs, model and options gave, and tells
+    PNG, or TIFF for a raster. `resume` keeps the results that the same inputs, model and options gave, and tells
     `on_kept`; what a user's own model, warp or reader made is always made again. With a `cluster`, only this rank's
-    share is fused. The other arguments are those of `fuse_file`.
+    share is fused. `on_note` is told each note once. The other arguments are those of `fuse_file`.
 
     >>> from PIL import Image
     >>> from pyfuse.inference import fuse_folder
@@ -137,16 +149,17 @@ def fuse_folder(
     for place in sorted({folder} | {(folder / pair.name).parent for pair in pairing.pairs}):
         if place.resolve() in sources:  # the next run would take the results for sources
             raise InputError("holds input pictures", subject=place, remedy="choose another output folder")
+    options = replace(options, window=series_window(options.window, pairing.pairs, options.load))
     fuser = Fuser(model, options, weights=weights, device=device)
-    job = _job_digest(fuser)
+    job = _recipe(fuser)
     folder.mkdir(parents=True, exist_ok=True)
     outputs = OutputGuard(pairing.files, overwrite=overwrite)
 
     def prepare(pair: Pair) -> _Task | None:
-        georeferenced = not strip_metadata and is_geotiff(pair.vi)
+        georeferenced = not strip_metadata and (is_geotiff(pair.vi) or sidecars(pair.vi))
         target = folder / f"{pair.name}{suffix or ('.tif' if georeferenced else '.png')}"
         recipe = None if read_by_plugin(pair.ir) or read_by_plugin(pair.vi) else job
-        guard = outputs.made_from([pair.ir, pair.vi], recipe)
+        guard = outputs.made_from(_with_sidecars(pair.ir, pair.vi), recipe)
         if not resume:
             guard.claim(target)
         elif guard.resume(target):
@@ -156,6 +169,7 @@ def fuse_folder(
     pairs = share_of(pairing, cluster or Cluster())
     threads, leave_a_core = torch.get_num_threads(), len(pairs) > 1 and has_short_kernels(fuser)
     reads: dict[int, Future[_Task | None]] = {}
+    told: set[Note] = set()
     writes: deque[tuple[Pair, Future[None]]] = deque()
     with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
 
@@ -167,7 +181,11 @@ def fuse_folder(
             if index + 1 < len(pairs) and task.pixels < _LARGE:
                 reads[index + 1] = reader.submit(prepare, pairs[index + 1])
             with cpu_threads(max(threads - 1, 1)) if leave_a_core else nullcontext():
-                return writer.submit(task.write, task.fuse())
+                write = writer.submit(task.write, task.fuse())
+            for note in [note for note in task.notes if note not in told]:
+                told.add(note)
+                on_note(note)
+            return write
 
         for index, pair in enumerate(pairs):
             try:
@@ -193,13 +211,26 @@ def share_of(pairing: Pairing, cluster: Cluster) -> list[Pair]:
 
 
 def _read(fuser: Fuser, ir: PathLike, vi: PathLike | None, target: Path, guard: OutputGuard) -> _Task:
-    pair = fuser.options.load(ir, vi)
-    pixels = prod(pair.vi.pixels.shape[:2])
-    metadata = Metadata() if fuser.options.strip_metadata else pair.vi.metadata()
-    if metadata.geotiff and metadata.orientation > 1:
-        cause = "turning the picture upright voids its GeoTIFF tags"
-        raise InputError(cause, subject=pair.name, remedy="use {strip_metadata:True}")
-    return _Task(fuser.prepare(pair), lambda fused: write_image(target, fused, metadata, guard=guard), pixels)
+    options, suffix = fuser.options, target.suffix.lower()
+    pair = options.load(ir, vi)
+    metadata, alpha, notes = Metadata(), outline_of(pair.vi), []
+    if not options.strip_metadata:
+        metadata = replace(pair.vi.metadata(), geotiff=geotiff_tags(pair.vi))
+    if metadata.is_identifying() and not options.keep_metadata:
+        notes.append(LEFT_OUT)
+    if alpha is not None and suffix in OPAQUE_SUFFIXES:
+        notes.append(_NO_OUTLINE)
+    if metadata.geotiff and suffix not in TIFF_SUFFIXES:
+        guard.check(sidecar_of(target))
+        notes.append(_SIDECAR)
+    write = partial(
+        write_image, target, metadata=metadata, alpha=alpha, keep_metadata=options.keep_metadata, guard=guard
+    )
+    return _Task(fuser.prepare(pair), write, prod(pair.vi.pixels.shape[:2]), notes)
+
+
+def _with_sidecars(*pictures: Path) -> list[Path]:
+    return [file for picture in pictures for file in (picture, *sidecars(picture).values())]
 
 
 def _outcome(pair: Pair, write: Future[None]) -> Outcome:
@@ -216,13 +247,10 @@ def _detached(error: InputError | OSError) -> InputError | OSError:
     return error.with_traceback(None)
 
 
-def _job_digest(fuser: Fuser) -> bytes | None:
+def _recipe(fuser: Fuser) -> bytes | None:
     """All but the inputs that decides a result. None if the user's code has a say, since that may change unseen."""
     layers, alignment = describe_layers(fuser.model), fuser.options.alignment
     if layers is None or has_global_hooks() or (alignment is not None and type(alignment) is not Alignment):
         return None
     settings = [version("pyfuse"), layers[0], vars(fuser.options) | {"max_megapixels": None}]
-    digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=repr).encode())
-    for name, weights in fuser.model.state_dict().items():
-        digest.update(name.encode() + weights.cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes())
-    return digest.digest()
+    return json.dumps(settings, sort_keys=True, default=repr).encode() + model_digest(fuser.model)

@@ -91,7 +91,7 @@ def _framed(mark: bytes, suffix: str, tail: bytes) -> bytes | None:
             return tail + bytes([0x32, 0x80 | size & 0x7F, size >> 7]) + mark
         case ".pt2":  # the ZIP archive's comment
             return tail[:-2] + struct.pack("<H", size) + mark
-        case ".html" | ".md":
+        case ".html" | ".md" | ".xml":
             return tail + b"\n<!-- " + mark + b" -->\n"
         case ".tex":
             return tail + b"% " + mark + b"\n"

@@ -134,7 +134,8 @@ class OutputGuard:
             for draft in marked:
                 add_mark(draft.file, draft.target.suffix.lower(), self._sources, self._recipe, self._written)
             for draft in drafts:
-                draft.sync()
+                with naming(draft.target):
+                    draft.sync()
             with locked_folder(paths[0].parent, _LOCK_SECONDS):
                 self._check(paths, {draft.target: draft.file for draft in drafts})
                 for draft in drafts:
@@ -152,7 +153,9 @@ class OutputGuard:
         """
         with self.writing(*contents) as files:
             for file, content in zip(files, contents.values(), strict=True):
-                file.write(content.encode() if isinstance(content, str) else content)
+                with naming(Path(file.name)):
+                    file.write(content.encode() if isinstance(content, str) else content)
+                    file.flush()
 
     def _reserve(self, path: Path) -> None:
         place = Path(os.path.realpath(path))

@@ -1,6 +1,7 @@
 """Whole networks as ONNX or as torch.export programs, which run without pyfuse: writing them, and opening them."""
 
 import copy
+import hashlib
 import io
 import os
 import warnings
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 from pyfuse.errors import InputError, PyfuseError, needs_extra
-from pyfuse.io import OutputGuard, atomic_path
+from pyfuse.io import OutputGuard
 from pyfuse.models.checkpoint import PathLike, quoting_errors
 from pyfuse.models.registry import EXPORT_LOADERS, ModelSource, model_files, resolve_model
 from pyfuse.models.spec import ModelSpec, is_visible_first, spec_of, split_output
@@ -29,11 +30,7 @@ TOLERANCE = 0.25 / 255
 CHECKED_SHAPES = ((1, 64, 96), (3, 75, 51))
 _TRACED_SHAPE = (2, 45, 67)
 _AXES = {0: "batch", 2: "height", 3: "width"}
-
-# By these marks a later export knows that it may replace a file.
 _ONNX_IR_VERSION = 8  # the oldest that has the opset, so that older runtimes open the file
-_ONNX_OPENING = f"\x08{_ONNX_IR_VERSION:c}\x12\x06pyfuse"
-_PROGRAM_MARK = "written-by-pyfuse"
 
 
 def export_model(
@@ -43,7 +40,8 @@ def export_model(
 
     `model` is a module, or with `weights` anything that `load_model` takes. Only its picture is exported, without
     further features. The file appears only once it has been loaded and has matched the model at two sizes. The result
-    is the largest difference seen, on 0-1. Without `overwrite`, only an earlier export is replaced.
+    is the largest difference seen, on 0-1. Without `overwrite`, only an unedited export of the same model is
+    replaced.
 
     >>> import torch
     >>> from pyfuse.models import export_model, load_model
@@ -55,8 +53,9 @@ def export_model(
     path = Path(output)
     if (suffix := path.suffix.lower()) not in _FORMATS:
         raise InputError("the name must end in .onnx, or in .pt2 for a torch.export program", subject=path)
-    OutputGuard(model_files(model, weights), overwrite=overwrite or _is_our_program(path)).check(path, _ONNX_OPENING)
-    network = unwrap(resolve_model(model, weights, torch.device("cpu")))
+    network, files = unwrap(resolve_model(model, weights, torch.device("cpu"))), model_files(model, weights)
+    guard = OutputGuard(files, overwrite=overwrite).made_from([*files, model_digest(network)])
+    guard.check(path)
     if not isinstance(network, ExportedModel):
         network = copy.deepcopy(network).to("cpu", torch.float32).eval().requires_grad_(False)
         network.register_forward_hook(lambda module, sources, result: split_output(result)[0])
@@ -64,11 +63,11 @@ def export_model(
         raise InputError("ONNX cannot be exported again", subject=network.name, remedy="export the original model")
     serialise, load = _FORMATS[suffix]
     with _quietly(), quoting_errors("not written, since torch cannot trace the model for every size", path):
-        content = serialise(network.program if isinstance(network, ExportedModel) else _trace(network))
+        program = network.program if isinstance(network, ExportedModel) else _trace(network)
+        content = serialise(_without_paths(program))
     exported = load(path, content)
     difference = max(_checked_difference(network, exported, shape, path) for shape in CHECKED_SHAPES)
-    with atomic_path(path) as temporary:
-        temporary.write_bytes(content)
+    guard.write({path: content})
     return difference
 
 
@@ -95,6 +94,15 @@ class ExportedModel(nn.Module):
             return split_output(self.run(ir, vi))[0]
 
 
+def model_digest(model: nn.Module) -> bytes:
+    """Of its kinds of layer and its weights, which tell one model from another even if it comes from no file."""
+    digest = hashlib.sha256(" ".join(type(layer).__qualname__ for layer in model.modules()).encode())
+    for name, weights in model.state_dict().items():
+        if isinstance(weights, Tensor):  # a module's extra state may be anything
+            digest.update(name.encode() + weights.cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes())
+    return digest.digest()
+
+
 @contextmanager
 def _quietly() -> Iterator[None]:
     with warnings.catch_warnings():
@@ -108,14 +116,21 @@ def _trace(network: nn.Module) -> ExportedProgram:
     # program refuses pictures of the other kind.
     with use_backend("reference"), size_oblivious_tracing():
         program = torch.export.export(network, _sources(network, _TRACED_SHAPE), dynamic_shapes=(axes, axes))
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)  # it holds this machine's paths
+    return program
+
+
+def _without_paths(program: ExportedProgram) -> ExportedProgram:
+    """Torch notes where in the source each operator was called, in the graphs of branches too."""
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            for note in ("stack_trace", "from_node"):
+                node.meta.pop(note, None)
     return program
 
 
 def _as_program(program: ExportedProgram) -> bytes:
     buffer = io.BytesIO()
-    torch.export.save(program, buffer, extra_files={_PROGRAM_MARK: ""})
+    torch.export.save(program, buffer)
     return buffer.getvalue()
 
 
@@ -165,12 +180,20 @@ def _as_onnx(program: ExportedProgram) -> bytes:
     )
     assert exported is not None
     proto = exported.model_proto
-    graph = proto.graph
-    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
-        part.ClearField("metadata_props")  # the exporter's notes are larger than the weights, and need a newer format
+    _clear_notes(proto)
     proto.ir_version, proto.producer_name, proto.producer_version = _ONNX_IR_VERSION, "pyfuse", ""
     onnx.checker.check_model(proto)
     return bytes(proto.SerializeToString())
+
+
+def _clear_notes(message: Any) -> None:
+    """The exporter's notes name this machine's files, are larger than the weights, and need a newer format."""
+    for field, value in message.ListFields():
+        if field.name in ("metadata_props", "doc_string"):
+            message.ClearField(field.name)
+        elif field.message_type:
+            for part in [value] if hasattr(value, "ListFields") else value:
+                _clear_notes(part)
 
 
 def _load_onnx(path: Path, content: bytes | None = None) -> ExportedModel:
@@ -210,11 +233,3 @@ def _sources(network: nn.Module, shape: tuple[int, int, int]) -> tuple[Tensor, .
     batch, *size = shape
     seed = torch.Generator().manual_seed(0)
     return tuple(torch.rand(batch, channels, *size, generator=seed) for channels in (1, spec_of(network).channels))
-
-
-def _is_our_program(path: Path) -> bool:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return any(name.endswith(f"/extra/{_PROGRAM_MARK}") for name in archive.namelist())
-    except (OSError, zipfile.BadZipFile):
-        return False

@@ -126,6 +126,12 @@ def test_only_earlier_results_are_replaced(run):
         assert run("-o", "out", "--overwrite")[0] == 0
 
 
+def test_results_for_other_labels_are_kept(run):
+    run("-o", "out")
+    Path("labels/a.txt").write_text("0 0.5 0.5 0.1 0.1")
+    assert "was made from other sources" in run("-o", "out")[2][0]
+
+
 @pytest.mark.parametrize("name", ["detection.json", "boxes/visible/a.jpg"])
 def test_input_is_never_replaced(run, name):
     Path("out", name).parent.mkdir(parents=True)

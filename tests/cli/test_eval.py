@@ -14,7 +14,8 @@ from PIL import Image
 
 from pyfuse.alignment import Alignment, PairOptions
 from pyfuse.cli import main
-from pyfuse.evaluation.report import OPENINGS
+from pyfuse.evaluation.report import FILES
+from pyfuse.io.atomic import Draft
 from pyfuse.metrics import evaluate
 
 
@@ -84,7 +85,7 @@ def test_every_output_has_the_metrics_values_and_names_the_convention(run):
     low, high = ours["metrics"]["EN"]["interval"]
     for text in (out, read("tables.md"), read("tables.tex"), read("report.html")):
         assert f"{np.mean(want):.3f}" in text and f"{low:.3f} to {high:.3f}" in text and "ms/image" in text
-    assert all("vifb" in text for text in (out, *map(read, OPENINGS)))
+    assert all("vifb" in text for text in (out, *map(read, FILES)))
     best = f"{max(method['metrics']['EN']['mean'] for method in (ours, mean)):.3f}"
     assert f"**{best}**" in read("tables.md") and rf"\textbf{{{best}}}" in read("tables.tex")
 
@@ -251,15 +252,42 @@ def test_raw_infrared_and_alpha_are_scored_and_shown(run):
     )
 
 
-@pytest.mark.parametrize("name", OPENINGS)
+@pytest.mark.parametrize("name", FILES)
 def test_only_earlier_results_are_replaced_unasked(run, name):
     assert run("-m", "ours")[0] == run("-m", "mean")[0] == 0
     Path("out", name).write_text("mine")
     before = snapshot()
     status, _, errors = run("-m", "max")
-    assert (status, errors) == (1, [f"error: out/{name}: exists and is not a pyfuse result; --overwrite replaces it"])
+    assert (status, errors) == (
+        1,
+        [f"error: out/{name}: exists and is not a pyfuse result that can be made again; --overwrite replaces it"],
+    )
     assert snapshot() == before
     assert run("-m", "max", "--overwrite")[0] == 0 and "max" in read(name)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_an_edit_further_down_is_kept(run, name):
+    run("-m", "mean")
+    Path("out", name).write_text(read(name).replace("mean", "ours"))
+    before = snapshot()
+    status, _, (error,) = run("-m", "max")
+    assert (status, snapshot()) == (1, before) and error.startswith(f"error: out/{name}: exists and")
+
+
+def test_a_report_on_other_pairs_is_kept(run):
+    run("-m", "mean")
+    Image.open("ir/b.png").save("ir/a.png")
+    assert "was made from other sources" in run("-m", "mean")[2][0]
+
+
+def test_no_file_names_the_folders_above_the_inputs(run):
+    Path("ours/b.png").unlink()
+    Path("vi/c.png").write_text("broken")
+    here = Path.cwd()
+    assert run("-m", str(here / "ours"), sources=[str(here / "ir"), str(here / "vi")])[0] == 1
+    assert "ours/b" in read("tables.tex") and "vi/c.png" in read("results.json")
+    assert [name for name in FILES if here.parent.name in read(name).replace("\\", "")] == []
 
 
 def test_an_input_is_never_replaced(run):
@@ -271,14 +299,14 @@ def test_an_input_is_never_replaced(run):
 
 
 def test_a_full_disk_leaves_the_earlier_run_whole(run, monkeypatch):
-    def write_text(path, text, real=Path.write_text, **options):
-        if path.suffix == ".html":
+    def sync(draft, real=Draft.sync):
+        if draft.target.suffix == ".html":
             raise OSError(errno.ENOSPC, "No space left on device")
-        real(path, text, **options)
+        real(draft)
 
     run("-m", "ours")
     before = snapshot()
-    monkeypatch.setattr(Path, "write_text", write_text)
+    monkeypatch.setattr(Draft, "sync", sync)
     status, _, errors = run("-m", "mean")
     assert (status, errors) == (1, ["error: out/report.html: No space left on device"])
     assert snapshot() == before

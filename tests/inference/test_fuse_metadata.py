@@ -3,17 +3,17 @@ import struct
 import numpy as np
 import pytest
 import tifffile
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 from PIL.ExifTags import GPS, IFD, Base
 from torch import nn
 
-from pyfuse.errors import InputError
 from pyfuse.inference import fuse_file, fuse_folder
 from pyfuse.io import find_pairs, write_image
-from pyfuse.io.metadata import Metadata
+from pyfuse.io.metadata import LEFT_OUT, Metadata, is_geotiff
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 10, 3), dtype=np.uint8)
 POSITION = {GPS.GPSLatitudeRef: "N", GPS.GPSLatitude: (48, 51, 29.625), GPS.GPSAltitude: 35.5}
+XMP = '<x:xmpmeta><rdf:Description tiff:Orientation="6" drone-dji:GimbalYawDegree="-92.5" by="Noël"/></x:xmpmeta>'.encode()
 GEOTIFF = [
     (33550, "d", 3, (0.05, 0.05, 0.0)),
     (33922, "d", 6, (0.0, 0.0, 0.0, 448251.123456789, 5411932.987654321, 0.0)),
@@ -36,7 +36,11 @@ def photo(request, tmp_path, monkeypatch):
     exif.update({Base.Orientation: 6, Base.Make: "Acme", Base.Software: "Camera 1", Base.Artist: "Zoë".encode()})
     exif[IFD.Exif] = {Base.DateTimeOriginal: "2024:05:06 07:08:09", Base.ExifImageWidth: 10, Base.MakerNote: b"preview"}
     exif[IFD.GPSInfo] = POSITION
-    Image.fromarray(PIXELS).save(f"vi.{request.param}", exif=exif.tobytes(), tiffinfo=dict(exif))
+    if request.param == "tif":
+        exif[Base.XMLPacket] = XMP
+    text = PngImagePlugin.PngInfo()
+    text.add_itxt("XML:com.adobe.xmp", XMP.decode())
+    Image.fromarray(PIXELS).save(f"vi.{request.param}", exif=exif.tobytes(), tiffinfo=dict(exif), xmp=XMP, pnginfo=text)
     Image.new("L", (6, 10)).save("ir.png")
     return f"vi.{request.param}"
 
@@ -44,20 +48,59 @@ def photo(request, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("suffix", "depth"), [("png", 8), ("png", 16), ("jpg", 8), ("webp", 8), ("tif", 8), ("tif", 16)]
 )
-def test_exif_and_gps_carry_over_but_nothing_stale(photo, tmp_path, suffix, depth):
+def test_keeping_carries_exif_gps_and_xmp_over_but_nothing_stale(photo, tmp_path, suffix, depth):
     for _ in range(2):  # the mark lets the second run replace the first
-        fuse_file("ir.png", photo, f"out.{suffix}", Visible(), depth=depth)
+        fuse_file("ir.png", photo, f"out.{suffix}", Visible(), depth=depth, keep_metadata=True, on_note=pytest.fail)
     with Image.open(f"out.{suffix}") as image:
         exif = image.getexif()
         assert (exif[Base.Make], exif[Base.Software]) == ("Acme", "pyfuse")
         assert exif.get_ifd(IFD.GPSInfo) == POSITION
         taken = {Base.DateTimeOriginal: "2024:05:06 07:08:09", Base.ExifImageWidth: 6, Base.ExifImageHeight: 10}
         assert exif.get_ifd(IFD.Exif) == taken
+        assert image.info["xmp"] == XMP.replace(b'"6"', b'"1"')
         assert ImageOps.exif_transpose(image).size == (6, 10)
     assert "Zoë".encode() in (tmp_path / f"out.{suffix}").read_bytes()
 
 
-def test_stripping_leaves_only_the_mark(photo):
+@pytest.mark.parametrize("suffix", ["png", "jpg", "webp", "tif"])
+def test_by_default_only_the_camera_and_the_time_carry_over(photo, tmp_path, suffix):
+    notes = []
+    fuse_file("ir.png", photo, output := tmp_path / f"out.{suffix}", Visible(), on_note=notes.append)
+    with Image.open(output) as image:
+        exif = image.getexif()
+        assert (exif[Base.Make], exif.get_ifd(IFD.Exif)[Base.DateTimeOriginal]) == ("Acme", "2024:05:06 07:08:09")
+        assert IFD.GPSInfo not in exif
+    assert not any(secret.encode() in output.read_bytes() for secret in ("Zoë", "Gimbal", str(tmp_path)))
+    assert notes == [LEFT_OUT]
+
+
+@pytest.mark.parametrize(
+    "name",
+    """Artist Copyright ImageDescription XPAuthor XPComment HostComputer CameraSerialNumber BodySerialNumber
+    LensSerialNumber CameraOwnerName UserComment RelatedSoundFile""".split(),  # noqa: SIM905
+)
+@pytest.mark.parametrize("text", ["secret", "\0 "])
+def test_a_tag_that_may_identify_is_named_unless_it_is_blank(tmp_path, name, text):
+    exif, tag, notes = Image.Exif(), Base[name], []
+    in_main = tag < 0x8299 or name.startswith(("XP", "CameraSerial"))
+    exif.update({tag: text.encode()} if in_main else {IFD.Exif: {tag: text.encode()}})
+    Image.new("L", (4, 4)).save(source := tmp_path / "a.png", exif=exif)
+    for keep in (False, True):
+        fuse_file(source, source, tmp_path / "out.png", Visible(), keep_metadata=keep, on_note=notes.append)
+        assert (b"secret" in (tmp_path / "out.png").read_bytes()) == (keep and text == "secret")
+    assert notes == [LEFT_OUT] * (text == "secret")
+
+
+def test_a_folder_run_says_once_what_it_left_out(tmp_path):
+    exif, notes = Image.Exif(), []
+    exif[IFD.GPSInfo] = POSITION
+    for name in ("a_ir", "a_vi", "b_ir", "b_vi"):
+        Image.new("L", (4, 4)).save(tmp_path / f"{name}.jpg", exif=exif)
+    assert len(list(fuse_folder(find_pairs(tmp_path), tmp_path / "out", Visible(), on_note=notes.append))) == 2
+    assert notes == [LEFT_OUT]
+
+
+def test_stripping_leaves_only_the_software(photo):
     fuse_file("ir.png", photo, "out.jpg", Visible(), strip_metadata=True)
     assert dict(Image.open("out.jpg").getexif()) == {Base.Software: "pyfuse"}
 
@@ -73,7 +116,7 @@ def test_a_damaged_tag_costs_only_itself(tmp_path):
 
 def test_an_unwritable_or_huge_tag_costs_only_itself(tmp_path):
     metadata = Metadata({Base.Make: "Acme", Base.XResolution: "fine", Base.ImageDescription: "long" * 20000})
-    write_image(tmp_path / "out.jpg", PIXELS, metadata)
+    write_image(tmp_path / "out.jpg", PIXELS, metadata, keep_metadata=True)
     assert dict(Image.open(tmp_path / "out.jpg").getexif()) == {Base.Make: "Acme", Base.Software: "pyfuse"}
 
 
@@ -82,7 +125,8 @@ def test_an_unwritable_or_huge_tag_costs_only_itself(tmp_path):
 )
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
 def test_a_geotiff_stays_one_in_a_folder(tmp_path, layout, dtype):
-    tifffile.imwrite(tmp_path / "map_vi.tif", PIXELS.astype(dtype), extratags=GEOTIFF, **layout)
+    pixels = PIXELS.astype(dtype) * dtype(np.iinfo(dtype).max // 255)
+    tifffile.imwrite(tmp_path / "map_vi.tif", pixels, extratags=GEOTIFF, **layout)
     Image.new("L", (10, 6)).save(tmp_path / "map_ir.png")
     [(_, error)] = fuse_folder(find_pairs(tmp_path), tmp_path / "out", Visible(), depth=8 * dtype().itemsize)
     assert error is None
@@ -90,14 +134,53 @@ def test_a_geotiff_stays_one_in_a_folder(tmp_path, layout, dtype):
         assert result.geotiff_metadata == source.geotiff_metadata
         assert result.geotiff_metadata["ProjectedCSTypeGeoKey"] == 32631
         assert [result.pages.first.tags[tag].dtype for tag, *_ in GEOTIFF] == [12, 12, 3, 12, 2]
-        np.testing.assert_array_equal(result.asarray(), PIXELS)
+        np.testing.assert_array_equal(result.asarray(), pixels)
 
 
-def test_a_turned_geotiff_is_never_misplaced(tmp_path):
-    source, output = tmp_path / "a.tif", tmp_path / "out.tif"
+@pytest.mark.parametrize("suffix", ["tif", "png", "jpg", "webp", "bmp"])
+def test_a_turned_raster_keeps_its_place_in_every_format(tmp_path, suffix):
+    rasterio = pytest.importorskip("rasterio")
+    source, output = tmp_path / "a.tif", tmp_path / f"out.{suffix}"
     tifffile.imwrite(source, PIXELS[..., 0], extratags=[*GEOTIFF, (Base.Orientation, "H", 1, 3)])
-    with pytest.raises(InputError, match="strip_metadata=True"):
+    for _ in range(2):
         fuse_file(source, source, output, Visible())
+    with rasterio.open(source) as stored, rasterio.open(output) as result:
+        assert result.crs.to_epsg() == 32631
+        assert result.xy(0, 0) == pytest.approx(stored.xy(5, 9), abs=1e-6)
+        assert result.xy(5, 0) == pytest.approx(stored.xy(0, 9), abs=1e-6)
     fuse_file(source, source, output, Visible(), strip_metadata=True)
-    with tifffile.TiffFile(output) as result:
-        assert not result.is_geotiff
+    assert sorted(tmp_path.iterdir()) == [source, output]
+    assert not is_geotiff(output)
+
+
+def test_control_points_reach_the_sidecar(tmp_path):
+    rasterio = pytest.importorskip("rasterio")
+    points = [(0, 0, 0, 500, 900, 0), (10, 0, 0, 510, 901, 0), (0, 6, 0, 501, 894, 0)]
+    write_image(tmp_path / "a.png", PIXELS, Metadata(geotiff={33922: np.ravel(points) * 1.0, 34735: GEOTIFF[2][3]}))
+    with rasterio.open(tmp_path / "a.png") as result:
+        found, crs = result.gcps
+    assert ([(p.col, p.row, 0, p.x, p.y, p.z) for p in found], crs.to_epsg()) == (points, 32631)
+
+
+def test_a_picture_with_a_world_file_gives_a_geotiff(tmp_path):
+    rasterio = pytest.importorskip("rasterio")
+    for side in ("ir", "vi"):
+        Image.new("L", (10, 6)).save(tmp_path / f"map_{side}.png")
+    (tmp_path / "map_vi.pgw").write_text("2\n0\n0\n-2\n101\n499\n")
+    assert [error for _, error in fuse_folder(find_pairs(tmp_path), tmp_path / "out", Visible())] == [None]
+    with rasterio.open(tmp_path / "out/map.tif") as result:
+        assert tuple(result.bounds) == (100, 488, 120, 500)
+
+
+@pytest.mark.parametrize("format", [None, "tif", "webp", "jpg"])
+def test_the_visible_outline_survives_or_is_named(tmp_path, format):
+    alpha, notes = np.tile(np.uint8([0, 0, 1, 128, *[255] * 6]), (6, 1)), []
+    Image.fromarray(np.dstack([PIXELS, alpha])).save(tmp_path / "a_vi.png")
+    Image.new("L", (10, 6)).save(tmp_path / "a_ir.png")
+    [(_, error)] = fuse_folder(find_pairs(tmp_path), tmp_path / "out", Visible(), format=format, on_note=notes.append)
+    assert error is None
+    with Image.open(*(tmp_path / "out").iterdir()) as result:
+        if format == "jpg":
+            assert (result.mode, ["outline" in note for note in notes]) == ("RGB", [True])
+        else:
+            np.testing.assert_array_equal(result.getchannel("A"), alpha)

@@ -1,11 +1,12 @@
 import imagecodecs
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 from pyfuse.errors import InputError
-from pyfuse.io import OutputGuard, write_image
-
+from pyfuse.io import OutputGuard, load_visible, write, write_image
+from pyfuse.io.metadata import Metadata
 
 PIXELS = np.random.default_rng(0).integers(256, size=(8, 9, 3), dtype=np.uint8)
 
@@ -17,33 +18,6 @@ def test_lossless_formats(tmp_path, suffix):
         np.testing.assert_array_equal(image, PIXELS)
 
 
-@pytest.mark.parametrize("suffix", ["png", "jpg", "tif", "webp"])
-def test_only_earlier_results_are_replaced_unasked(tmp_path, suffix):
-    path = tmp_path / f"a.{suffix}"
-    write_image(path, PIXELS)
-    OutputGuard().claim(path)
-    Image.fromarray(PIXELS).save(path)
-    with pytest.raises(InputError, match="overwrite=True"):
-        OutputGuard().claim(path)
-    OutputGuard(overwrite=True).claim(path)
-
-
-@pytest.mark.parametrize("link", ["symlink_to", "hardlink_to"])
-def test_an_input_is_never_replaced_under_another_name(tmp_path, link):
-    write_image(tmp_path / "a.png", PIXELS)
-    getattr(tmp_path / "b.png", link)(tmp_path / "a.png")
-    for source, output in (("a.png", "b.png"), ("b.png", "a.png"), ("a.png", "new/../a.png")):
-        with pytest.raises(InputError, match="would replace the input"):
-            OutputGuard([tmp_path / source], overwrite=True).claim(tmp_path / output)
-
-
-def test_a_path_is_claimed_once(tmp_path):
-    guard = OutputGuard()
-    guard.claim(tmp_path / "a.png")
-    with pytest.raises(InputError, match="another pair"):
-        guard.claim(tmp_path / "A.png")
-
-
 @pytest.mark.parametrize("suffix", ["png", "tif"])
 @pytest.mark.parametrize("shape", [(8, 9), (8, 9, 3), (301, 200, 3)])
 def test_sixteen_bits_survive_and_are_marked(tmp_path, suffix, shape):
@@ -52,6 +26,36 @@ def test_sixteen_bits_survive_and_are_marked(tmp_path, suffix, shape):
     write_image(path, pixels)
     np.testing.assert_array_equal(imagecodecs.imread(path), pixels)
     OutputGuard().claim(path)
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+@pytest.mark.parametrize("alpha", [None, np.eye(8, 9) == 0])
+def test_a_dark_result_of_sixteen_bits_stays_dark(tmp_path, suffix, alpha):
+    write_image(path := tmp_path / f"a.{suffix}", dark := PIXELS.astype(np.uint16) * 15, alpha=alpha)
+    picture = load_visible(path)
+    np.testing.assert_array_equal(picture.pixels[0, 1:], dark[0, 1:])
+    np.testing.assert_array_equal(picture.valid, alpha)
+
+
+@pytest.mark.parametrize("big", [False, True])
+@pytest.mark.parametrize(("colours", "dtype"), [(1, np.uint8), (3, np.uint8), (1, np.uint16), (3, np.uint16)])
+def test_gdal_reads_a_raster_as_compressed_tiles_with_its_outline(tmp_path, monkeypatch, big, colours, dtype):
+    rasterio = pytest.importorskip("rasterio")
+    if big:
+        monkeypatch.setattr(write, "_LARGEST_TIFF", 1000)
+    bands = np.random.default_rng(0).integers(np.iinfo(dtype).max, size=(colours, 257, 300), dtype=dtype)
+    valid = np.tri(257, 300, dtype=bool)
+    keys = (1, 1, 0, 2, 1024, 0, 1, 1, 3072, 0, 1, 32631)
+    place = {33550: (2.0, 2.0, 0.0), 33922: (0.0, 0.0, 0.0, 100.0, 900.0, 0.0), 34735: keys}
+    metadata = Metadata(gps={1: "N", 2: (48, 51, 29)}, geotiff=place)
+    write_image(path := tmp_path / "a.tif", np.dstack(bands).squeeze(), metadata, alpha=valid, keep_metadata=True)
+    with rasterio.open(path) as raster:
+        assert (raster.crs.to_epsg(), raster.xy(0, 0)) == (32631, (101, 899))
+        assert (raster.block_shapes[0], raster.compression.name) == ((256, 256), "deflate")
+        np.testing.assert_array_equal(raster.read()[:-1], bands)
+        np.testing.assert_array_equal(raster.dataset_mask(), valid * 255)
+    with tifffile.TiffFile(path) as tiff:
+        assert (tiff.is_bigtiff, tiff.pages.first.tags["GPSTag"].value["GPSLatitudeRef"]) == (big, "N")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -120,6 +121,22 @@ def test_only_an_earlier_export_is_replaced_unasked(output):
     assert Path(output).read_text() == "mine"
     export_model(Mean(), output, overwrite=True)
     assert export_model(Mean(), output) == 0
+    with pytest.raises(InputError, match="other sources"):
+        export_model("max", output)
+
+
+class Branching(nn.Module):
+    def forward(self, ir, vi):
+        return torch.cond(ir.mean() > 2, lambda a, b: a * b, lambda a, b: (a + b) / 2, (ir, vi))
+
+
+def test_an_export_names_no_folder():
+    export_model(Branching(), "ours.pt2")
+    export_model("ours.pt2", "ours.onnx")
+    with zipfile.ZipFile("ours.pt2") as archive:
+        contents = [Path("ours.onnx").read_bytes(), *map(archive.read, archive.namelist())]
+    for folder in (Path(__file__).parent, Path(torch.__file__).parent, Path.cwd()):
+        assert not any(bytes(folder) in content for content in contents)
 
 
 class WithFeatures(nn.Module):

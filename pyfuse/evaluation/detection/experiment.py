@@ -14,8 +14,10 @@ from pyfuse.evaluation.detection.labels import Size, read_labels, read_predictio
 from pyfuse.evaluation.detection.results import OutputFolder, Results, Settings
 from pyfuse.evaluation.detection.scoring import score
 from pyfuse.evaluation.methods import Specs, Track, nothing_left, parse_methods, to_uint8
-from pyfuse.io import OutputGuard, Pair, Pairing, write_image
+from pyfuse.evaluation.paths import ShortPaths
+from pyfuse.io import OutputGuard, Pair, Pairing
 from pyfuse.io.pairing import as_pairing
+from pyfuse.io.read import series_window
 from pyfuse.metrics import Region
 from pyfuse.metrics.reading import read_sources
 
@@ -66,6 +68,8 @@ class Experiment:
         self._regions: dict[str, Region] = {}
         self._masked: list[str] = []
         pairing = as_pairing(pairing, self._options.thermal_alpha)
+        window = series_window(self._options.window, pairing.pairs, self._options.load)
+        self._options = replace(self._options, window=window)
         sizes = self._measure(pairing.pairs)
         self._labels = read_labels(Path(labels), sizes, classes)
         self._unlabelled = [pair.name for pair in sizes if pair not in self._labels.boxes]
@@ -75,6 +79,8 @@ class Experiment:
         if taken := set(names).intersection(_SOURCES):
             raise InputError(f"a source is already called {min(taken)}; name the method, as in LABEL=FOLDER")
         self._inputs = [*pairing.files, *self._labels.files, *(file for x in self._methods for file in x.files)]
+        self._sources = [*(file for pair in self._pairs for file in (pair.ir, pair.vi)), *self._labels.files]
+        self._short_paths = ShortPaths(pairing, (place for method in self._methods for place in method.places))
         self._detector: Detector | None = None
         if isinstance(detector, str):
             self._detector = Detector(detector, device)
@@ -96,13 +102,16 @@ class Experiment:
     ) -> Results:
         """Detects and scores. A pair that fails for one source or method is left out for all.
 
-        `output` is a folder for the scores, the predictions and, with `draw`, every picture with its boxes. Files there
-        that pyfuse did not write are replaced only with `overwrite`. The class's example shows a run.
+        `output` is a folder for the scores, the predictions and, with `draw`, every picture with its boxes. Without
+        `overwrite`, only unedited results on the same pairs and labels are replaced. The class's example shows a run.
         """
-        folder = OutputFolder(Path(output), self._found) if output else None
-        if folder:
-            guard = OutputGuard(self._inputs, overwrite=overwrite)
-            folder.claim(guard, self._pairs if draw else [], self._detector.classes if self._detector else None)
+        folder = None
+        if output:
+            guard = OutputGuard(self._inputs, overwrite=overwrite).made_from(self._sources)
+            folder = OutputFolder(Path(output), self._found, guard)
+            folder.claim(self._pairs if draw else [], predicts=self._detector is not None)
+            if self._detector and not overwrite:
+                folder.check_classes(self._detector.classes)
         tracked = self._track(self._pairs, "Detecting" if self._detector else "Collecting")
         pairs = [pair for pair in tracked if self._visit(pair, settings.confidence, folder if draw else None)]
         if not pairs:
@@ -114,7 +123,7 @@ class Experiment:
             raise nothing_left("what is left of the pairs holds no boxes to find", self._failed.values())
         found = {name: [self._detected(name, pair) for pair in pairs] for name in self._found}
         results = Results(
-            detector=self._detector.source if self._detector else "saved predictions",
+            detector=self._detector.name if self._detector else "saved predictions",
             settings=settings,
             classes=self._classes,
             scores={name: score(labels, boxes, **asdict(settings)) for name, boxes in found.items()},
@@ -126,7 +135,7 @@ class Experiment:
             masked=self._masked,
         )
         if folder:
-            folder.write_results(results)
+            folder.write_results(results, self._short_paths)
         return results
 
     def _measure(self, pairs: Sequence[Pair]) -> dict[Pair, Size]:
@@ -160,7 +169,7 @@ class Experiment:
                 found[pair] = [replace(x, left=x.left + left, top=x.top + top) for x in self._detector(picture)]
             if drawings:
                 confident = (box for box in self._detected(name, pair) if box.score >= confidence)
-                write_image(drawings.drawing(name, pair), draw_boxes(picture, self._labelled(pair), confident))
+                drawings.write_drawing(name, pair, draw_boxes(picture, self._labelled(pair), confident))
         return True
 
     def _labelled(self, pair: Pair) -> list[Box]:

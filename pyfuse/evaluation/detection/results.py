@@ -7,6 +7,8 @@ from dataclasses import asdict, astuple, dataclass, fields
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from pyfuse.errors import InputError, Note
 from pyfuse.evaluation.detection.boxes import Boxes
 from pyfuse.evaluation.detection.classes import MAP_REMEDY, ClassList, ClassMap
@@ -21,12 +23,13 @@ from pyfuse.evaluation.documents import (
     pair_count,
     pairs_note,
     span,
-    write_together,
 )
-from pyfuse.io import OutputGuard, Pair
+from pyfuse.evaluation.paths import ShortPaths
+from pyfuse.io import OutputGuard, Pair, write_image
 from pyfuse.metrics import Region
 
 _FIRST_COLUMN = "pyfuse_detector"
+_RESULT_FILES = ("detection.csv", "detection.json")
 
 
 @dataclass(frozen=True)
@@ -129,39 +132,48 @@ def tables(results: Results) -> tuple[Table, Table]:
 
 
 class OutputFolder:
-    """Where an experiment's files go. Each opens with a mark, by which a later run knows that it may replace it."""
+    """Where an experiment's files go."""
 
-    def __init__(self, folder: Path, rows: Iterable[str]) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, rows: Iterable[str], guard: OutputGuard) -> None:
+        self._folder, self._guard = folder, guard
+        self._classes = folder / "predictions" / CLASSES_FILE
         self._stems = {row: re.sub(r"^\.|\.$|[^\w.+=-]", "_", row) for row in rows}
         if len({stem.casefold() for stem in self._stems.values()}) < len(self._stems):
             raise InputError(f"two of {', '.join(self._stems)} would share a file's name; name them with LABEL=")
 
-    def claim(self, guard: OutputGuard, drawn: Sequence[Pair], detector_classes: ClassList | None) -> None:
+    def claim(self, drawn: Sequence[Pair], predicts: bool) -> None:
         """Raises InputError unless every file may be written. Predictions are written only where a detector runs."""
-        guard.check(self._folder / "detection.csv", f'"{_FIRST_COLUMN}",')
-        guard.check(self._folder / "detection.json", '{\n "written_by": "pyfuse detect"')
+        documents = [self._folder / name for name in _RESULT_FILES]
+        if predicts:
+            documents += [self._classes, *map(self._predictions, self._stems)]
+        self._guard.check(documents)
         for row in self._stems:
             for pair in drawn:
-                guard.claim(self.drawing(row, pair))
-        if detector_classes:
-            # Another list would give other meanings to the predictions that already lie beside it.
-            guard.check(self._folder / "predictions" / CLASSES_FILE, _class_list_text(detector_classes))
-            for path in map(self._predictions, self._stems):
-                guard.check(path, "[]" if path.is_file() and path.stat().st_size == len("[]") else '[{"by": "pyfuse"')
+                self._guard.claim(self._drawing(row, pair))
         self._folder.mkdir(parents=True, exist_ok=True)
 
-    def drawing(self, row: str, pair: Pair) -> Path:
-        return self._folder / "boxes" / self._stems[row] / f"{pair.name}.jpg"
+    def check_classes(self, classes: ClassList) -> None:
+        """Raises InputError if these classes would give other meanings to an earlier run's predictions."""
+        others = set(self._classes.parent.glob("*.json")) - set(map(self._predictions, self._stems))
+        if others and self._classes.exists() and self._classes.read_bytes() != _class_list_text(classes).encode():
+            cause = f"names the classes of {min(others).name}, and this detector has others"
+            raise InputError(cause, subject=self._classes, remedy="{overwrite:True} replaces it")
+
+    def write_drawing(self, row: str, pair: Pair, pixels: np.ndarray) -> None:
+        write_image(self._drawing(row, pair), pixels, guard=self._guard)
 
     def write_predictions(self, found: Mapping[str, Boxes], classes: ClassList) -> None:
         texts = {self._predictions(row): _coco_results(boxes, classes) for row, boxes in found.items()}
-        write_together({self._folder / "predictions" / CLASSES_FILE: _class_list_text(classes), **texts})
+        self._guard.write({self._classes: _class_list_text(classes), **texts})
 
-    def write_results(self, results: Results) -> None:
-        record = {"written_by": "pyfuse detect", "notes": results.notes, **asdict(results)}
-        texts = {"detection.csv": csv_text(_csv_rows(results)), "detection.json": json_text(record)}
-        write_together({self._folder / name: text for name, text in texts.items()})
+    def write_results(self, results: Results, short_paths: ShortPaths) -> None:
+        failed = {name: short_paths(note) for name, note in results.failed.items()}
+        record = {"written_by": "pyfuse detect", "notes": results.notes, **asdict(results), "failed": failed}
+        texts = csv_text(_csv_rows(results)), json_text(record)
+        self._guard.write({self._folder / name: text for name, text in zip(_RESULT_FILES, texts, strict=True)})
+
+    def _drawing(self, row: str, pair: Pair) -> Path:
+        return self._folder / "boxes" / self._stems[row] / f"{pair.name}.jpg"
 
     def _predictions(self, row: str) -> Path:
         return self._folder / "predictions" / f"{self._stems[row]}.json"
@@ -184,7 +196,7 @@ def _class_list_text(classes: ClassList) -> str:
 def _coco_results(boxes: Boxes, classes: ClassList) -> str:
     numbers = {name: number for number, name in classes.items()}
     entries = [
-        {"by": "pyfuse", "image_id": pair.name, "category_id": numbers[box.name], "bbox": box.xywh, "score": box.score}
+        {"image_id": pair.name, "category_id": numbers[box.name], "bbox": box.xywh, "score": box.score}
         for pair, found in boxes.items()
         for box in found
     ]
