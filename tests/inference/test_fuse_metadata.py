@@ -13,7 +13,7 @@ from pyfuse.io.metadata import LEFT_OUT, Metadata, is_geotiff
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 10, 3), dtype=np.uint8)
 POSITION = {GPS.GPSLatitudeRef: "N", GPS.GPSLatitude: (48, 51, 29.625), GPS.GPSAltitude: 35.5}
-XMP = '<x:xmpmeta><rdf:Description tiff:Orientation="6" drone-dji:GimbalYawDegree="-92.5" by="Noël"/></x:xmpmeta>'.encode()
+XMP = '<x:xmpmeta><rdf:Description tiff:Orientation="6" dji:GimbalYaw="-92.5" by="Noël"/></x:xmpmeta>'.encode()
 GEOTIFF = [
     (33550, "d", 3, (0.05, 0.05, 0.0)),
     (33922, "d", 6, (0.0, 0.0, 0.0, 448251.123456789, 5411932.987654321, 0.0)),

@@ -59,8 +59,8 @@ def test_an_editor_that_keeps_the_tags_does_not_pass_for_pyfuse(suffix):
     write_image(path := Path(f"a.{suffix}"), PIXELS)
     OutputGuard().claim(path)
     with Image.open(path) as image:
-        exif = image.getexif()
-        image.rotate(180).save(path, exif=exif)
+        turned, exif = image.rotate(180), image.getexif().tobytes()
+    turned.save(path, exif=exif)
     with pytest.raises(InputError, match="overwrite=True"):
         OutputGuard().claim(path)
 
