@@ -7,7 +7,7 @@ import typer
 from typer import Option
 
 from pyfuse.cli.options import Device, Model, Overwrite, PairFlags, Split, Weights
-from pyfuse.cli.terminal import cleaning_up_on_sigterm, progress_bar, report, say
+from pyfuse.cli.terminal import progress_bar, report, say
 from pyfuse.distributed import Cluster
 from pyfuse.errors import InputError
 
@@ -55,17 +55,16 @@ def fuse(
         raise InputError("is a video, so the output must be one too, such as fused.mp4", subject=ir)
     if not to_video and (fps is not None or ir_offset or mute):
         raise InputError("--fps, --ir-offset and --mute apply only when the output is a video")
-    with cleaning_up_on_sigterm():
-        if ir.is_dir() and not to_video:
-            _fuse_folder(ir, vi, output, split, cluster, job | {"format": format, "resume": resume})
-        elif split or format or resume:
-            raise InputError("--split, --format and --resume apply only to a folder of results")
-        elif not cluster.leads:
-            say(f"Rank {cluster.rank} leaves {output} to rank 0")
-        elif to_video:
-            _fuse_video(ir, vi, output, job | {"fps": fps, "ir_offset": ir_offset, "mute": mute})
-        else:
-            _fuse_file(ir, vi, output, job)
+    if ir.is_dir() and not to_video:
+        _fuse_folder(ir, vi, output, split, cluster, job | {"format": format, "resume": resume})
+    elif split or format or resume:
+        raise InputError("--split, --format and --resume apply only to a folder of results")
+    elif not cluster.leads:
+        say(f"Rank {cluster.rank} leaves {output} to rank 0")
+    elif to_video:
+        _fuse_video(ir, vi, output, job | {"fps": fps, "ir_offset": ir_offset, "mute": mute})
+    else:
+        _fuse_file(ir, vi, output, job)
 
 
 def demo(

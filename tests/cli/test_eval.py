@@ -224,7 +224,7 @@ def test_a_missing_border_is_named_as_the_cause_of_a_crop(run):
 
 def test_files_that_hold_both_pictures_and_single_pairs_are_scored(run):
     def mse(*sources):
-        assert run("-m", "max", "--thermal-alpha", sources=sources)[0] == 0
+        assert run("-m", "max", "--thermal-alpha", "--overwrite", sources=sources)[0] == 0
         return {row["pair"]: row["MSE"] for row in sheet("per_image.csv")}
 
     Path("bundles").mkdir()

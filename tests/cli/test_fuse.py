@@ -125,7 +125,7 @@ def test_split(run):
         ("ir/a.png vi -o o.png", "ir/a.png: is a file"),
         ("ir vi/a.png -o out", "vi/a.png: not a folder"),
         ("ir -o out", "ir: no pairs found"),
-        ("empty vi/a.png -o o.png", "empty: not an image"),
+        ("empty vi/a.png -o o.png", "empty: is empty"),
         ("vi/a.png ir/a.png -o o.png", "vi/a.png: the infrared picture is in colour"),
         ("ir/a.png vi/a.png -o o.xyz", "o.xyz: the output's name must end in"),
         ("ir/a.png vi/a.png -o o.jpg --depth 16", "o.jpg: only PNG and TIFF"),
@@ -184,7 +184,7 @@ def test_names_stay_text(run, monkeypatch, terminal):
     for side in ("ir", "vi"):
         Path(side, "[red]:smile:\n\x1b[2J.png").touch()
     shown = "".join(run("ir", "vi", "-o", "out")[1])
-    assert r"ir/[red]:smile:\n\x1b[2J.png: not an image" in shown
+    assert r"ir/[red]:smile:\n\x1b[2J.png: is empty" in shown
     assert ("Fusing" in shown) == (terminal == "1")
 
 
@@ -201,7 +201,7 @@ def test_options_reach_the_picture(run):
 def test_frame_folders_and_videos_give_a_video(run):
     av = pytest.importorskip("av")
     assert run("ir", "vi", "-o", "grey.mp4", "--fps", "5", "--style", "grey") == (0, [])
-    assert run("grey.mp4", "grey.mp4", "-o", "out.mp4", "--black-hot", "--window", "250", "255") == (0, [])
+    assert run("grey.mp4", "grey.mp4", "-o", "out.mp4", "--black-hot", "--window", "190", "5000") == (0, [])
     for name, level in (("grey.mp4", 200), ("out.mp4", 255)):
         with av.open(name) as video:
             frames = list(video.decode(video=0))
@@ -243,7 +243,7 @@ def test_under_torchrun_a_bad_file_does_not_cut_other_ranks_short(run):
     Path("slow.py").write_text(
         "import time, pyfuse.cli, pyfuse.inference.files as files\n"
         "write = files.write_image\n"
-        "files.write_image = lambda *args: time.sleep(3) or write(*args)\n"
+        "files.write_image = lambda *args, **options: time.sleep(3) or write(*args, **options)\n"
         "pyfuse.cli.main('fuse ir vi -o out --device cpu'.split())"
     )
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]

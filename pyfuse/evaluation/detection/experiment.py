@@ -134,6 +134,7 @@ class Experiment:
             silent={name: sum(not boxes.get(pair) for pair in pairs) for name, boxes in self._found.items()},
             regions=self._regions,
             masked=self._masked,
+            passed_over=[note for method in self._methods for note in method.passed_over],
         )
         if folder:
             folder.write_results(results, self._short_paths)

@@ -64,7 +64,8 @@ class Results:
     `by_class`, holds `boxes`, `precision`, `recall`, `ap50` and `ap50_95`, and `ap50_interval` is the overall one's.
     Left out are the `unlabelled` pairs and the `failed` ones, each with its cause. `silent` counts each row's pairs
     without a single detection. `regions` gives the part that was scored where the infrared does not cover a picture,
-    and `masked` names the pairs where that is because its border is marked as missing.
+    and `masked` names the pairs where that is because its border is marked as missing. `passed_over` names the
+    files in a folder of fusions that belong to no pair.
 
     >>> from pathlib import Path
     >>> from PIL import Image
@@ -91,6 +92,7 @@ class Results:
     silent: dict[str, int]
     regions: dict[str, Region]
     masked: list[str]
+    passed_over: list[Note]
 
     @property
     def pairs_found(self) -> int:
@@ -111,6 +113,7 @@ class Results:
         lines += crop_notes(self.regions, self.masked)
         lines += pairs_note("Left out of every row, for want of labels", self.unlabelled)
         lines += pairs_note("Left out of every row, for want of a usable picture", list(self.failed))
+        lines += self.passed_over
         return lines + [
             f"{name} has no detection at all for {count} of the pairs, whose objects count as missed."
             for name, count in self.silent.items()
