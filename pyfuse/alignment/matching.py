@@ -75,8 +75,8 @@ def small_copy(picture: np.ndarray, size: Size) -> Tensor:
 
 
 def _transformed(pictures: Tensor, matrix: np.ndarray, size: Size) -> Tensor:
-    x, y = torch.arange(size[0]).float(), torch.arange(size[1]).float()[:, None]
-    grid = sampling_grid(np.linalg.inv(matrix), size_of(pictures.shape[2:]), x, y)
+    x, y = (torch.arange(side, device=pictures.device).float() for side in size)
+    grid = sampling_grid(np.linalg.inv(matrix), size_of(pictures.shape[2:]), x, y[:, None])
     moved = F.grid_sample(pictures.transpose(0, 1), grid, padding_mode="border", align_corners=False).transpose(0, 1)
     return moved.masked_fill_(torch.maximum(grid[..., 0].abs(), grid[..., 1].abs()) > 1, torch.nan)
 

@@ -114,9 +114,9 @@ def _orientations(image: Image.Image, counts: np.ndarray) -> tuple[int, int]:
         return (3 if (shown, held) == (1, 3) else 1), shown
     if held in (6, 8):
         return held, shown
-    # An editor has dropped the tag, but the JPEG still shows the counts in some palette.
+    # An editor has dropped the tag, but the JPEG still shows the counts, and nearly every palette brightens with heat.
     brightness = np.asarray(image.convert("L").resize((height, width)), np.float64)
-    likeness = {turn: abs(np.sum((brightness - brightness.mean()) * upright(counts, turn))) for turn in (6, 8)}
+    likeness = {turn: np.sum((brightness - brightness.mean()) * upright(counts, turn)) for turn in (6, 8)}
     return max(likeness, key=likeness.__getitem__), shown
 
 

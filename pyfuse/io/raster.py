@@ -230,10 +230,9 @@ def _through(model: Any, x: np.ndarray, y: np.ndarray, to_ground: bool) -> tuple
 def _reprojected(source: Any, target: Any, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """(2, N) coordinates in the other system, and NaN for the points that it cannot hold."""
     from rasterio import warp
-    from rasterio._err import CPLE_AppDefinedError
 
-    # GDAL reports only the first few points that fail, and then gives infinity for them without a word.
+    # GDAL raises for a transformation's first 20 points that fail, and from then on gives infinity for them.
     for _ in range(32):
-        with suppress(CPLE_AppDefinedError):
+        with suppress(Exception):
             return np.nan_to_num(warp.transform(source, target, x, y), nan=np.nan, posinf=np.nan, neginf=np.nan)
     return np.array(warp.transform(source, target, x, y))

@@ -48,6 +48,8 @@ def test_shaky_points_still_give_a_similarity():
         (matched(TRUTH)[:, [2, 3, 0, 1]], "auto", "outside the 160x120 infrared"),
         (matched(TRUTH) / 320, "auto", "fractions"),
         ([[10, 10, 50, 50], [90, 90, 50, 50]], "auto", "flattens|spread"),
+        ([[10, 10, 1.2, 1.1], [150, 100, 3.4, 2.6]], "auto", "visible points lie within 2.7 pixels .* thousands"),
+        ([[10, 10, 1.2, 20], [150, 10, 3.4, 20], [10, 100, 1.2, 200]], "affine", "scale of 2 x 0.0157"),
     ],
 )
 def test_bad_points_are_explained(points, kind, cause):
@@ -80,7 +82,9 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, text, encoding):
         ("1,2,3,4\n#N/A,6,7,8\n", "line 2: .*#N/A"),
         ("1,2,3,4\n5,6,7\n", "line 2: expected a number"),
         ("1,2,3,4\n5,6,nan,8\n", "line 2: .*'nan'"),
-        ('10,20,"1,234",40\n', "line 1: 1,234 is ambiguous; write 1234 or 1.234"),
+        ('10,20,"1,234",40\n', "line 1: 1,234 is ambiguous; write 1234 or 1.2340"),
+        ("10;20;30;40\n500;400;1.200;900\n", "line 2: 1.200 is ambiguous; write 1200 or 1.2000"),
+        ("10.5;20;30;40\n500;400;12.200;900\n", "line 2: 12.200 is ambiguous"),
         ("0,1,2,3,4\n1,5,6,7,8\n", "line 1: has more than"),
         ("x1,y1,x2,y2\n1,2,3,4\n", "'x1'.*ir_x,ir_y,vi_x,vi_y"),
         ("ir_x,ir_y,vi_x,vi_y,ir_x\n1,2,3,4,5\n", "two columns"),
@@ -91,3 +95,22 @@ def test_a_bad_table_is_named_with_the_cause(tmp_path, text, cause):
     (tmp_path / "p.csv").write_text(text)
     with pytest.raises(InputError, match=rf"p\.csv: .*{cause}"):
         read_points(tmp_path / "p.csv")
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("10,5;20;1.200;40", 1200),
+        ('10.5,20,"1,200",40', 1200),
+        ("10;20;1.200,5;40", 1200.5),
+        ('10,20,"1,200.5",40', 1200.5),
+        ("10;20;1'200;40", 1200),
+        ("10;20;1\N{NARROW NO-BREAK SPACE}200,5;40", 1200.5),
+        ("10.000,20.250,1.200,40.125", 1.2),
+        ("10,000;20,250;1,200;40,125", 1.2),
+        ("10,20,5.200,40", 5.2),
+    ],
+)
+def test_the_other_numbers_and_the_sizes_tell_thousands_from_decimals(tmp_path, text, value):
+    (tmp_path / "p.csv").write_text(text, encoding="utf-8")
+    assert read_points(tmp_path / "p.csv", (640, 512, 4000, 3000))[0, 2] == value

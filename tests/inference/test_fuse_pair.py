@@ -248,7 +248,8 @@ def test_a_window_in_degrees_is_refused_for_counts():
     for run in (fuse, lambda ir, vi, model, window: next(fuse_stream([(ir, vi)], model, window=window))):
         with pytest.raises(InputError, match=r"ir: the window of 20 to 40 .* run from 160"):
             run(counts, VI, INFRARED, window=(20, 40))
-    assert not fuse(counts, IR, INFRARED, window=(30000, 30100)).any()  # nothing is hot, which is no error
+    with pytest.raises(InputError, match="is above the infrared's values"):
+        fuse(counts, IR, INFRARED, window=(30000, 30100))
 
 
 @pytest.mark.parametrize("function", [fuse, fuse_file, fuse_folder, fuse_stream, fuse_video])

@@ -24,7 +24,9 @@ def encoded(image, format, **options):
     return file.getvalue()
 
 
-def flir_jpeg(path, counts="swapped png", photo="jpeg", order="<", orientation=1, drop=None):
+def flir_jpeg(
+    path, counts="swapped png", photo="jpeg", order="<", orientation=1, drop=None, zoom=None, x=5, shown=None, held=None
+):
     """The photo's view is twice as wide as the thermal one, which lies 5 pixels right of its centre and 3 above."""
     bodies = {
         "swapped png": encoded(Image.fromarray(COUNTS.byteswap()), "PNG"),
@@ -33,7 +35,12 @@ def flir_jpeg(path, counts="swapped png", photo="jpeg", order="<", orientation=1
         "jpeg": encoded(Image.fromarray(PHOTO), "JPEG", quality=100, subsampling=0),
         "ycbcr": encoded(Image.merge("RGB", Image.fromarray(PHOTO).convert("YCbCr").split()), "PNG"),
     }
-    records = {1: struct.pack(f"{order}3H26x", 2, 16, 12) + bodies[counts], 42: struct.pack("<fhh", 2, 5, -3)}
+    records = {
+        1: struct.pack(f"{order}3H26x", 2, 16, 12) + bodies[counts],
+        42: struct.pack("<fhh", 2 * (zoom or 1), x, -3),
+    }
+    if zoom:
+        records[32] = struct.pack(f"{order}H874xf", 2, zoom)
     if photo:
         records[14] = struct.pack(f"{order}3H26x", 3, 64, 48) + bodies[photo]
     data, start = struct.pack(">4s16x3I32x", b"FFF", 100, 64, len(records)), 64 + 32 * len(records)
@@ -49,7 +56,11 @@ def flir_jpeg(path, counts="swapped png", photo="jpeg", order="<", orientation=1
     ]
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation
-    Image.new("RGB", (32, 24), "purple").save(path, "JPEG", exif=exif, extra=b"".join(segments))
+    if held:  # Pillow writes no tags for a thumbnail
+        exif = b"Exif\0\0II*\0" + struct.pack(
+            "<I" + "HHHIII" * 2, 8, 1, 274, 3, 1, orientation, 26, 1, 274, 3, 1, held, 0
+        )
+    (shown or Image.new("RGB", (32, 24), "purple")).save(path, "JPEG", exif=exif, extra=b"".join(segments))
     return path
 
 
