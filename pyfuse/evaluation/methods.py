@@ -165,8 +165,8 @@ def _folder(name: str, folder: Path, pairs: Sequence[Pair]) -> Method:
         raise nothing_found(f"no picture is named after a pair, such as {pairs[0].name}.png", [folder], listed)
     told = {*method.files, *(note.subject for note in method.missing.values())}
     if others := [file.path.relative_to(folder).as_posix() for file in listed if file.path not in told]:
-        more = f" and {len(others) - _MOST_NAMED} more" if others[_MOST_NAMED:] else ""
-        method.passed_over.append(Note(f"Not scored from {name}'s folder: {', '.join(others[:_MOST_NAMED])}{more}."))
+        names = ", ".join(others[:_MOST_NAMED]) + f" and {len(others) - _MOST_NAMED} more" * (len(others) > _MOST_NAMED)
+        method.passed_over.append(Note(f"Not scored from the {method.origin}: {names}."))
     return method
 
 

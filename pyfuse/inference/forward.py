@@ -87,10 +87,10 @@ def sample_sources(ir: Tensor, vi: Tensor) -> Tensor:
     return torch.cat([_sample(ir), _sample(vi)], 1)
 
 
-def summarise(fused: Tensor, sources: Tensor | None = None) -> Tensor:
+def summarise(fused: Tensor, sources: Tensor) -> Tensor:
     """What `check_output` needs to know of a model's pictures, a row for each. Nothing waits for the device."""
     extremes = [extreme(fused, (1, 2, 3)).unsqueeze(1) for extreme in (torch.amin, torch.amax)]
-    return torch.cat([*extremes, sample_sources(fused, fused) * 0 if sources is None else sources, _sample(fused)], 1)
+    return torch.cat([*extremes, sources, _sample(fused)], 1)
 
 
 def check_output(summary: Tensor) -> None:

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import numpy as np
@@ -168,3 +169,17 @@ def test_labels_and_paths(pairs):
 def test_bad_specs(pairs, specs, cause):
     with pytest.raises(InputError, match=cause):
         parse_methods(specs, pairs)
+
+
+def test_every_file_of_a_folder_is_scored_or_named(tmp_path):
+    for name in ("ir/a", "vi/a", "ir/b", "vi/b", "ir/c", "vi/c", "ours/a", "ours/old/z"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        Image.new("L", (8, 8)).save(tmp_path / f"{name}.png")
+    os.mkfifo(tmp_path / "ours/b.png")
+    (tmp_path / "ours/c.xyz").write_text("no picture")
+    (method,) = parse_methods([tmp_path / "ours"], find_pairs(tmp_path / "ir", tmp_path / "vi").pairs)
+    assert [(note.subject.name, note.cause) for note in method.missing.values()] == [
+        ("b.png", "is a pipe, socket or device, not a file"),
+        ("c.xyz", "is in no format that a reader takes"),
+    ]
+    assert (method.origin, method.passed_over) == ("folder ours", ["Not scored from the folder ours: old/z.png."])

@@ -114,7 +114,8 @@ def test_bad_labels_are_located(write, name, text, message):
 def test_crowds_and_difficult_objects_are_ignored(write):
     difficult = voc(("car", 0, 0, 5, 5)).replace("</name>", "</name><difficult>1</difficult>")
     write({"coco.json": coco(iscrowd=1), "voc/test/001.xml": difficult})
-    assert all(read_labels(Path(form), SIZES).boxes[STREET][0].ignored for form in ("voc", "coco.json"))
+    boxes = [read_labels(Path(form), SIZES).boxes[STREET][0] for form in ("voc", "coco.json")]
+    assert [(box.ignored, box.crowd) for box in boxes] == [(True, False), (True, True)]
 
 
 def result(image, category):

@@ -71,3 +71,11 @@ def test_interval_equals_scoring_each_resample_afresh():
     interval = score(labels, found, resamples=30, seed=7).ap50_interval
     assert interval == pytest.approx(np.percentile(values, (2.5, 97.5)))
     assert interval != score(labels, found, resamples=30, seed=8).ap50_interval
+
+
+@pytest.mark.parametrize(("crowd", "precision", "ap50"), [(False, 1 / 2, 1 / 2), (True, 1, 1)])
+def test_only_a_crowd_forgives_a_small_box_inside_it(crowd, precision, ap50):
+    labels = [square(0), square(200, ignored=True, crowd=crowd)]
+    found = [Box("person", 210, 10, 20, 20, 0.9), square(200, 0.8), square(205, 0.7), square(0, 0.6)]
+    result = score([labels], [found], resamples=0).overall
+    assert (result.precision, result.recall, result.ap50) == pytest.approx((precision, 1, ap50))
