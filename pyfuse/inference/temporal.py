@@ -4,15 +4,17 @@ from dataclasses import replace
 from enum import Enum, auto
 from functools import lru_cache
 from threading import Condition
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pyfuse.alignment import PairOptions, Registration, plan_registration
+from pyfuse.inference.frames import under_white
 from pyfuse.io import LoadedPair, Picture
 from pyfuse.io.picture import brightness
-from pyfuse.io.thermal import Window, apply_window, find_window
+from pyfuse.io.thermal import SeriesWindow, Window, apply_window, find_window
 from pyfuse.nn.attention import Statistics
 
 _ROWS, _COLUMNS = 12, 16  # of blocks, by which frames are compared
@@ -22,6 +24,7 @@ _GRAIN = 0.6  # ...or this share of its noise...
 _MOTION = 0.15  # ...or this share of the scene's contrast
 _CUT_SHARE = 0.25  # at a cut, fewer blocks than this stay as they were
 _SAME_ORDER = 0.9
+_BLANK = 0.02  # of black to white: a visible frame whose blocks differ by less shows nothing to align by
 
 _WINDOW_STEP = 0.2 / 255  # of its span, a frame
 _WINDOW_PERIOD = 8  # frames between searches for the best window, which moves far slower than that
@@ -29,32 +32,59 @@ _STATISTICS_RATE = 1 / 32
 _STATISTICS_STEP = 1 / 500  # of their own size, a frame
 
 
+class _Rig(NamedTuple):
+    """A plan, and the frames that it holds for."""
+
+    sizes: tuple[tuple[int, ...], ...]
+    placement: Any
+    plan: Registration
+    from_blank: bool
+
+
 class History:
     """What one stream remembers of its earlier frames."""
 
     def __init__(self, options: PairOptions) -> None:
-        self._options = options
-        self._plans: dict[tuple[tuple[int, ...], ...], Registration] = {}  # for the latest sizes only
+        self._options = replace(options, window=options.window and SeriesWindow(options.window))
+        self._rig: _Rig | None = None
+        self._white = 0.0
         self._window: _SmoothWindow | None = None
         self._ir_cuts, self._vi_cuts = CutDetector(), CutDetector()
         self._latest: FrameStatistics | None = None
 
+    def with_steady_white(self, pair: LoadedPair) -> LoadedPair:
+        """The pair under the largest white inferred so far, or a darker frame would be scaled up further."""
+        self._white = max(self._white, pair.vi.inferred_white or 0)
+        return pair._replace(vi=under_white(pair.vi, self._white))
+
     def next_frame(self, pair: LoadedPair, vi_window: Window | None) -> tuple[Registration, "FrameStatistics"]:
         """How to register the next frame, and its statistics. `vi_window` is the black and white of a luma plane."""
-        sizes = pair.ir.pixels.shape, pair.vi.pixels.shape[:2]
-        if resized := sizes not in self._plans:  # the rig is worked out once, from the first pair of its sizes
-            vi = replace(pair.vi, pixels=apply_window(pair.vi.pixels, vi_window), white=1) if vi_window else pair.vi
-            self._plans, self._window = {sizes: plan_registration(pair._replace(vi=vi), self._options)}, None
-        plan = self._plans[sizes]
-        raw = pair.ir.pixels[plan.rows]
-        ir_samples, vi_samples = block_samples(raw), block_samples(pair.vi.pixels)
+        rig, sizes = self._rig, (pair.ir.pixels.shape, pair.vi.pixels.shape[:2])
+        vi_samples = block_samples(pair.vi.pixels)
+        vi_samples = apply_window(vi_samples, vi_window) if vi_window else brightness(vi_samples)
+        if resized := rig is None or rig.sizes != sizes:
+            self._window = None
+        if rig is None or resized or not np.array_equal(rig.placement, pair.placement):
+            rig = self._plan(pair, vi_window, _is_blank(pair.ir, vi_samples))
+        elif rig.from_blank and not _is_blank(pair.ir, vi_samples):
+            rig = self._plan(pair, vi_window, False)
+        self._rig, plan = rig, rig.plan
+        raw = pair.ir.pixels[plan.rows, plan.columns]
+        ir_samples = block_samples(raw)
         window = self._options.window or self._next_window(pair.ir, raw, ir_samples)
-        changes = (
-            self._ir_cuts(apply_window(ir_samples, window)),
-            self._vi_cuts(apply_window(vi_samples, vi_window) if vi_window else brightness(vi_samples)),
-        )
+        changes = self._ir_cuts(apply_window(ir_samples, window)), self._vi_cuts(vi_samples)
         self._latest = FrameStatistics(self._latest, at_cut=resized or Change.CUT in changes)
         return plan._replace(window=window), self._latest
+
+    def _plan(self, pair: LoadedPair, vi_window: Window | None, blank: bool) -> _Rig:
+        """A `blank` frame, as behind a shutter or before a fade, tells nothing of the rig, so its plan is a stopgap."""
+        options, vi = self._options, pair.vi
+        if blank:
+            options = replace(options, window=None, align=False, stretch=options.stretch or bool(options.align))
+        if vi_window:
+            vi = replace(vi, pixels=apply_window(vi.pixels, vi_window), white=1)
+        sizes = pair.ir.pixels.shape, vi.pixels.shape[:2]
+        return _Rig(sizes, pair.placement, plan_registration(pair._replace(vi=vi), options), blank)
 
     def _next_window(self, ir: Picture, raw: np.ndarray, samples: np.ndarray) -> Window:
         # Once a frame has shown that the stream is raw, floats that happen to lie within 0-1 are raw too.
@@ -172,6 +202,11 @@ def block_samples(picture: np.ndarray) -> np.ndarray:
     lines = picture[_spread(len(picture), _ROWS * _SAMPLES)]
     grid = lines.take(_spread(picture.shape[1], _COLUMNS * _SAMPLES), 1).reshape(_ROWS, _SAMPLES, _COLUMNS, -1)
     return grid.swapaxes(1, 2).reshape(-1, _SAMPLES**2, *picture.shape[2:])
+
+
+def _is_blank(ir: Picture, vi_samples: np.ndarray) -> bool:
+    flat = np.fmin.reduce(ir.pixels, axis=None) == np.fmax.reduce(ir.pixels, axis=None)
+    return bool(flat or np.ptp(vi_samples.mean(1)) < _BLANK)
 
 
 @lru_cache

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from itertools import chain, islice
 from pathlib import Path
@@ -14,6 +14,7 @@ from pyfuse.io.listing import faults, files_below, in_natural_order, nothing_fou
 from pyfuse.io.pair_names import Pair, check_sides
 from pyfuse.io.pairing import find_pairs
 from pyfuse.io.picture import LoadedPair, Picture
+from pyfuse.io.raster import geotiff_tags
 from pyfuse.io.read import load_picture
 from pyfuse.io.video import Frame, VideoHeader, VideoReader, open_container
 
@@ -41,13 +42,24 @@ class Footage:
     """A note for each file or long stretch of time that has no partner."""
     notes: list[Note] = field(default_factory=list)
     """The same for stretches as short as any two cameras leave, and for files that are passed over."""
+    ir_pixel_aspect: Fraction = Fraction(1)
 
 
 @contextmanager
 def open_footage(
-    ir: Path, vi: Path, *, rate: Fraction | None, ir_offset: Fraction, keep_yuv: bool, max_megapixels: float
+    ir: Path,
+    vi: Path,
+    *,
+    rate: Fraction | None,
+    ir_offset: Fraction,
+    keep_yuv: bool,
+    white: float | None,
+    max_megapixels: float,
 ) -> Iterator[Footage]:
-    """Folders run at `rate`: by default that of the video beside them, or else 30 frames a second."""
+    """Folders run at `rate`: by default that of the video beside them, or else 30 frames a second.
+
+    `white` is the visible value of white, if the user gave one.
+    """
     check_sides(ir, vi)
     with ExitStack() as stack:
         ir_video, vi_video = (
@@ -59,27 +71,32 @@ def open_footage(
             raise InputError("videos keep their own timestamps", remedy="{fps} is for folders of frames")
         rate = rate or (videos[0].header.rate if videos else _FOLDER_RATE)
         ir_files, vi_files, problems, notes = _frame_files(ir, vi)
-        shared_clock = len(videos) == 2 and videos[0].has_broadcast_clock == videos[1].has_broadcast_clock
-        ir_start, vi_start = (video.start if video and not shared_clock else 0 for video in (ir_video, vi_video))
+        shared_clock = len(videos) == 2 and videos[0].clock == videos[1].clock
+        ir_start, vi_start = (
+            (video.delay if shared_clock else video.start) if video else 0 for video in (ir_video, vi_video)
+        )
         shift = vi_start - ir_start + ir_offset
         ir_frames = ir_video.frames("ir") if ir_video else _pictures(ir_files, "ir", rate, max_megapixels)
         yield Footage(
             ir=(frame._replace(time=frame.time + shift) for frame in ir_frames),
-            vi=vi_video.frames("vi", keep_yuv) if vi_video else _pictures(vi_files, "vi", rate, max_megapixels),
+            vi=vi_video.frames("vi", keep_yuv, white)
+            if vi_video
+            else _pictures(vi_files, "vi", rate, max_megapixels, white),
             header=vi_video.header if vi_video else VideoHeader(rate, 1 / rate),
             count=vi_video.count if vi_video else len(vi_files),
-            files=[ir, vi, *ir_files, *vi_files],
+            files=[*(ir_files or [ir]), *(vi_files or [vi])],
             problems=problems,
             notes=notes,
+            ir_pixel_aspect=ir_video.header.pixel_aspect if ir_video else Fraction(1),
         )
 
 
 def footage_of_pairs(
-    folder: Path, rate: Fraction | None, load: Callable[..., LoadedPair], thermal_alpha: bool
+    folder: Path, rate: Fraction | None, load: Callable[..., LoadedPair | Picture], thermal_alpha: bool
 ) -> Footage:
     """The pairs of one folder, such as files that each hold both pictures, read by `load(ir, vi)`."""
     pairing, rate = find_pairs(folder, thermal_alpha=thermal_alpha), rate or _FOLDER_RATE
-    frames = _frames(((pair.vi, load(pair.ir, pair.vi)) for pair in _pairs_in_order(pairing.pairs)), rate)
+    frames = _frames(((pair.vi, load(pair.ir, pair.vi)) for pair in _pairs_in_order(pairing.pairs)), rate, "vi")
     header = VideoHeader(rate, 1 / rate)
     return Footage(None, frames, header, len(pairing.pairs), pairing.files, pairing.problems, pairing.passed_over)
 
@@ -188,15 +205,20 @@ def _in_order(folder: Path) -> tuple[list[Path], list[Note]]:
     return [picture.path for picture in pictures], notes
 
 
-def _pictures(files: list[Path], role: str, rate: Fraction, max_megapixels: float) -> Iterator[Frame]:
-    return _frames(((path, load_picture(path, role, max_megapixels=max_megapixels)) for path in files), rate)
+def _pictures(
+    files: list[Path], role: str, rate: Fraction, max_megapixels: float, white: float | None = None
+) -> Iterator[Frame]:
+    pictures = (load_picture(path, role, max_megapixels=max_megapixels) for path in files)
+    stated = (replace(picture, white=white or picture.white) for picture in pictures)
+    return _frames(zip(files, stated, strict=True), rate, role)
 
 
-def _frames(pictures: Iterable[tuple[Path, Picture | LoadedPair]], rate: Fraction) -> Iterator[Frame]:
+def _frames(pictures: Iterable[tuple[Path, Picture | LoadedPair]], rate: Fraction, role: str) -> Iterator[Frame]:
     size = None
     for index, (path, picture) in enumerate(pictures):
-        height, width = (picture.vi if isinstance(picture, LoadedPair) else picture).pixels.shape[:2]
+        shown = picture.vi if isinstance(picture, LoadedPair) else picture
+        height, width = shown.pixels.shape[:2]
         size = size or (width, height)
-        if size != (width, height):
+        if size != (width, height) and not (role == "ir" and geotiff_tags(shown)):  # which its coordinates place
             raise InputError(f"is {width}x{height}, but the frames before it are {size[0]}x{size[1]}", subject=path)
         yield Frame(index / rate, 1 / rate, picture)

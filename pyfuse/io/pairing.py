@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from pyfuse.errors import InputError, Note
 from pyfuse.io.listing import Name, contents, faults, files_below, nothing_found, usable
 from pyfuse.io.pair_names import NO_SIDE, SIDES, Pair, Pairing, PictureFile, check_sides, folded, match, sides_told
+from pyfuse.io.paths import NO_URLS, is_url
 from pyfuse.io.read import PAIR_READER, holds_pair, read_by_plugin
 
 _ROADSCENE = {"cropinfrared": "ir", "crop_lr_visible": "vi"}  # its `infrared` is not aligned with anything
@@ -47,7 +48,8 @@ def find_pairs(
     folders = [Path(root)] if vi is None else [Path(root), Path(vi)]
     for folder in folders:
         if not folder.is_dir():
-            raise InputError("not a folder" if folder.exists() else "no such folder", subject=folder)
+            absent = NO_URLS if is_url(folder) else "no such folder"
+            raise InputError("not a folder" if folder.exists() else absent, subject=folder)
     if split is not None and split not in _SPLITS:
         raise InputError(f"split must be train, val or test, not {split!r}")
     if data_set := folders[0].samefile(folders[-1]):

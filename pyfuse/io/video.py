@@ -1,17 +1,30 @@
 """Decode a local video file into timed, upright frames. PyAV is an extra, so it is imported late."""
 
-from collections.abc import Iterator
+import re
+from collections import deque
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from fractions import Fraction
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
-from types import ModuleType
+from types import MappingProxyType, ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
 from pyfuse.errors import InputError, needs_extra
-from pyfuse.io.picture import LoadedPair, Picture, check_shape
+from pyfuse.io.paths import check_file, refuse_unread_format
+from pyfuse.io.picture import LoadedPair, Picture, check_shape, white_level
+from pyfuse.io.video_pixels import (
+    Colour,
+    Yuv,
+    alpha_of,
+    as_yuv,
+    bits_of,
+    colour_of,
+    fits_yuv,
+    infrared_pixels,
+    visible_pixels,
+)
 
 if TYPE_CHECKING:
     from av import VideoFrame
@@ -23,26 +36,24 @@ VIDEO_SUFFIXES = frozenset(
 )
 """How the names of videos end. Reading goes by content."""
 
-# FFmpeg's numbers, which are those of ITU-T H.273 but for the range.
-BT709, UNSPECIFIED = 1, 2
-LIMITED_RANGE, FULL_RANGE = 1, 2
-
 # Only formats that hold their own data. A playlist, under any name, could point at other files or at a network.
 _LOCAL_ONLY = {
     "protocol_whitelist": "file",
     "format_whitelist": "mov,matroska,avi,nut,mpegts,mpeg,mpegvideo,asf,flv,mxf,ogg,yuv4mpegpipe,ivf,h264,hevc,mjpeg",
 }
 _USUAL_RATE = 25  # FFmpeg's own guess
-_CHROMA_NOISE = 4  # levels of 255: what a codec adds to a grey picture
+_SOUND_DELAY = Fraction(1, 20)  # seconds: the most that AAC, MP3 and Opus put before the first sample
+_ROUNDING = Fraction(1, 500)  # seconds: many containers count milliseconds
+_BROADCAST_ZERO = {"mpegts": Fraction(7, 5), "mpeg": Fraction(1, 2)}  # where FFmpeg starts their clocks
+# Tags that describe the file's own encoding, and would be untrue of a result.
+_TECHNICAL_TAG = re.compile(
+    r"(major_brand|minor_version|compatible_brands|encoder|software|handler_name|vendor_id|duration|language|timecode"
+    r"|alpha_mode|rotate|bps|number_of_\w+|_statistics\w+|variant_bitrate)(-\w+)?",
+    re.IGNORECASE,
+)
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop a WebM's alpha
 
-
-class Colour(NamedTuple):
-    """How YUV samples are to be shown."""
-
-    matrix: int = BT709
-    range: int = LIMITED_RANGE
-    primaries: int = BT709
-    transfer: int = BT709
+_Timed = tuple[Fraction, Fraction, "VideoFrame"]  # time, duration and frame
 
 
 class VideoHeader(NamedTuple):
@@ -52,20 +63,8 @@ class VideoHeader(NamedTuple):
     time_base: Fraction
     colour: Colour = Colour()
     pixel_aspect: Fraction = Fraction(1)
-
-
-class Yuv(NamedTuple):
-    """An 8-bit frame as its codec stores it. Fusing changes luma alone, so it need not go through RGB."""
-
-    y: np.ndarray
-    u: np.ndarray
-    v: np.ndarray
-    full_range: bool
-
-    @property
-    def levels(self) -> tuple[int, int]:
-        """Black in `y`, and how far above it white is."""
-        return (0, 255) if self.full_range else (16, 219)
+    tags: Mapping[str, str] = MappingProxyType({})
+    """What the file says of the recording, such as its time and place."""
 
 
 class Frame(NamedTuple):
@@ -81,15 +80,11 @@ def pyav() -> ModuleType:
     return av
 
 
-def yuv_format(width: int, height: int) -> str:
-    """Every player takes 4:2:0, but H.264 cannot hold it at an odd size."""
-    return "yuv444p" if width % 2 or height % 2 else "yuv420p"
-
-
 @contextmanager
 def open_container(path: Path) -> Iterator["InputContainer"]:
     av = pyav()
-    path.stat()
+    check_file(path)
+    refuse_unread_format(path)
     try:
         container = av.open(f"file:{path.absolute()}", container_options=_LOCAL_ONLY)
     except av.FFmpegError as error:
@@ -112,35 +107,111 @@ class VideoReader:
         self._rate = Fraction(stream.guessed_rate or stream.average_rate or _USUAL_RATE)
         self.count: int | None = stream.frames or round((container.duration or 0) * self._rate / 10**6) or None
         """How many frames the header leads one to expect."""
-        self.has_broadcast_clock = self._kind in ("mpegts", "mpeg")
-        """Such a clock was running before the recording began."""
-        self._decoded = self._decode()
-        self._first = self.start, _, picture = next(self._decoded)
+        self.clock = self._kind if self._kind in _BROADCAST_ZERO else "file"
+        """A broadcast clock was running before the recording began, so it compares only with its like."""
+        self._first_dts: int | None = None
+        self._decoded = self._deinterlace(self._decode())
+        self._opening = list(islice(self._decoded, 3))
+        self._sounds = [track for track in container.streams.audio if getattr(track.codec_context, "sample_rate", 0)]
+        (self._stated_start, duration, picture), stretch = self._opening[0], self._stretch()
+        self.start = self._stated_start + stretch
+        self._opening[0] = self.start, duration - stretch if duration > stretch + _ROUNDING else duration, picture
+        tags = {
+            key: text
+            for key, text in (stream.metadata | container.metadata).items()
+            if not _TECHNICAL_TAG.fullmatch(key)
+        }
         pixel_aspect = Fraction(stream.sample_aspect_ratio or 1) ** (-1 if picture.rotation % 180 else 1)
-        self.header = VideoHeader(self._rate, Fraction(stream.time_base), _colour_of(picture), pixel_aspect)
+        self.header = VideoHeader(self._rate, Fraction(stream.time_base), colour_of(picture), pixel_aspect, tags)
 
-    def frames(self, role: str, keep_yuv: bool = False) -> Iterator[Frame]:
-        """The frames for the role "ir" or "vi". With `keep_yuv`, those of a YUV video are not converted to RGB."""
-        keep_yuv, convert = keep_yuv and _is_yuv(self._first[2]), _as_infrared if role == "ir" else _as_visible
-        for time, duration, frame in chain([self._first], self._decoded):
-            yield Frame(time, duration, _as_yuv(frame) if keep_yuv else Picture(convert(frame), name=str(self._path)))
+    @property
+    def delay(self) -> Fraction:
+        """How much of `start` is the codecs' delay, and no later start.
 
-    def _decode(self) -> Iterator[tuple[Fraction, Fraction, "VideoFrame"]]:
+        B-frames and sound begin before the first picture shows. A container that cannot count below zero, such as
+        fragmented MP4, moves everything until that beginning is its zero.
+        """
+        stream = self._stream
+        reordering = stream.codec_context.reorder_depth / self._rate
+        begins = self._stated_start - reordering if self._first_dts is None else self._first_dts * stream.time_base
+        sounds = [track.start_time * track.time_base for track in self._sounds if track.start_time is not None]
+        earliest = min([begins, *(sound for sound in sounds if begins - sound <= _SOUND_DELAY)])
+        zeros = (0, _BROADCAST_ZERO.get(self._kind, 0))
+        return Fraction(next((self.start - zero for zero in zeros if abs(earliest - zero) <= _ROUNDING), 0))
+
+    def frames(self, role: str, keep_yuv: bool = False, white: float | None = None) -> Iterator[Frame]:
+        """The frames for the role "ir" or "vi". With `keep_yuv`, those of a YUV video are not converted to RGB.
+
+        `white` is the visible value of white, at the file's bit depth.
+        """
+        keep_yuv, uses_alpha = keep_yuv and not white and fits_yuv(self._opening[0][2]), False
+        for time, duration, frame in chain(self._opening, self._decoded):
+            try:
+                if keep_yuv:
+                    yield Frame(time, duration, as_yuv(frame))
+                    continue
+                pixels, alpha = (infrared_pixels if role == "ir" else visible_pixels)(frame), alpha_of(frame)
+            except pyav().FFmpegError as error:
+                cause = f"FFmpeg cannot convert its colours ({frame.format.name}, matrix {frame.colorspace})"
+                raise InputError(cause, subject=self._path) from error
+            picture = Picture(pixels, name=str(self._path))
+            if role == "vi" and (white or bits_of(frame) != 16):  # only 16 bits are used to hold fewer
+                share = white / (2 ** min(max(bits_of(frame), 8), 16) - 1) if white else 1
+                picture = replace(picture, white=share * white_level(pixels.dtype))
+            if alpha is not None and (uses_alpha := uses_alpha or alpha.any()):  # a spare byte may pass for alpha
+                picture = replace(picture, valid=alpha > 0, alpha=alpha)
+            yield Frame(time, duration, picture)
+
+    def _stretch(self) -> Fraction:
+        """By how much the first frame is drawn out, as MP4 and AVI may do to cover a sound codec's first packet."""
+        if len(self._opening) < 3 or self._kind not in ("mov", "avi"):
+            return Fraction(0)
+        first, second, third = (time for time, _, _ in self._opening)
+        excess, slack = (second - first) - (third - second), max(_ROUNDING, self._stream.time_base)
+        packets = (Fraction(track.codec_context.frame_size, track.codec_context.sample_rate) for track in self._sounds)
+        return max(excess, Fraction(0)) if any(abs(excess - packet) < slack for packet in packets) else Fraction(0)
+
+    def _deinterlace(self, frames: Iterator[_Timed]) -> Iterator[_Timed]:
+        """A frame whose two fields are of different moments shows the first, with the other's rows interpolated."""
+        for timed in frames:
+            if timed[2].interlaced_frame:
+                break
+            yield timed
+        else:
+            return
+        av, times = pyav(), deque[tuple[Fraction, Fraction]]()
+        graph = av.filter.Graph()
+        first, tick = timed[2], self._stream.time_base
+        source = graph.add_buffer(width=first.width, height=first.height, format=first.format, time_base=tick)
+        graph.link_nodes(source, graph.add("bwdif", "mode=send_frame:deint=interlaced"), graph.add("buffersink"))
+        for item in chain([timed], frames, [None]):
+            times.extend([item[:2]] if item else [])
+            graph.push(item and item[2])
+            with suppress(av.BlockingIOError, av.EOFError):  # the filter stays a frame behind
+                while frame := graph.pull():
+                    yield *times.popleft(), frame
+
+    def _decode(self) -> Iterator[_Timed]:
         time, end, size, packets = None, Fraction(0), None, 0
         indexed = len(self._stream.index_entries) if self._kind == "mov" else 0
-        origin = None if self._kind == "avi" else 0  # AVI has no start time, and stamps frames as they are decoded
+        by_decoding = self._kind in ("avi", "asf")  # these stamp packets as they are decoded, not as they are shown
+        origin, decoder = None if by_decoding else 0, self._stream
+        if "alpha_mode" in map(str.lower, self._stream.metadata) and (name := _ALPHA_DECODERS.get(decoder.name)):
+            decoder = pyav().CodecContext.create(name, "r")
         try:
             for packet in self._container.demux(self._stream):
+                self._first_dts = self._first_dts if packets else packet.dts
                 packets += packet.size > 0
-                pictures = packet.decode()
+                pictures = decoder.decode(packet)
                 if packet.is_corrupt or any(picture.is_corrupt for picture in pictures):
                     raise self._damaged(end)
                 for picture in pictures:
                     size = size or (picture.width, picture.height)
                     if size != (picture.width, picture.height):
                         raise InputError(f"the frame size changes at {float(end):.2f} s", subject=self._path)
-                    stamp = picture.dts if self._kind == "avi" else picture.pts
-                    origin = stamp if origin is None else origin
+                    stamp = picture.dts if by_decoding else picture.pts
+                    if origin is None and stamp is not None:
+                        origin = stamp - (self._first_dts or 0)
                     stated = end if stamp is None else (stamp - origin) * self._stream.time_base
                     time = stated if time is None or stated > time else end
                     end = time + (picture.duration * self._stream.time_base or 1 / self._rate)
@@ -165,80 +236,3 @@ class VideoReader:
 
     def _damaged(self, time: Fraction) -> InputError:
         return InputError(f"is cut short or damaged after {float(time):.2f} s", subject=self._path)
-
-
-def _is_yuv(frame: "VideoFrame") -> bool:
-    return len(frame.format.components) >= 3 and not frame.format.is_rgb
-
-
-def _colour_of(frame: "VideoFrame") -> Colour:
-    """The tags for a video made from this frame. Those that a YUV source leaves open stay open."""
-    if not _is_yuv(frame):
-        return Colour()
-    return Colour(frame.colorspace, _range(frame), frame.color_primaries, frame.color_trc)
-
-
-def _as_yuv(frame: "VideoFrame") -> Yuv:
-    wanted, levels = yuv_format(frame.width, frame.height), _range(frame)
-    planar = frame
-    if frame.format.name.replace("yuvj", "yuv") != wanted:
-        planar = frame.reformat(format=wanted, src_color_range=levels, dst_color_range=levels)
-    y, u, v = (_upright(plane, frame) for plane in _planes(planar))
-    return Yuv(y, u, v, levels == FULL_RANGE)
-
-
-def _as_visible(frame: "VideoFrame") -> np.ndarray:
-    """uint8 or uint16, (H, W) or (H, W, 3)."""
-    formats = ("gray", "gray16le") if _is_grey(frame) else ("rgb24", "rgb48le")
-    flags = pyav().video.reformatter.Interpolation
-    exact = flags.BILINEAR | flags.ACCURATE_RND | flags.FULL_CHR_H_INT  # or swscale's RGB is a level or two too dark
-    pixels = frame.to_ndarray(
-        format=formats[_bits(frame) > 8], src_color_range=_range(frame), dst_color_range=FULL_RANGE, interpolation=exact
-    )
-    return _upright(pixels, frame)
-
-
-def _as_infrared(frame: "VideoFrame") -> np.ndarray:
-    """Grey of over 8 bits keeps the camera's counts. Colour stays, for the caller to refuse or accept."""
-    if _is_yuv(frame) and len(frame.planes) >= 3:
-        grey, noise = 1 << _bits(frame) - 1, _CHROMA_NOISE << _bits(frame) - 8
-        if any(plane.min() < grey - noise or plane.max() > grey + noise for plane in _planes(frame)[1:3]):
-            return _as_visible(frame)
-    elif not _is_grey(frame) or len(frame.format.components) > 1:
-        return _as_visible(frame)
-    if _bits(frame) > 8:
-        return _upright(_planes(frame)[0], frame)
-    pixels = frame.to_ndarray(format="gray", src_color_range=_range(frame), dst_color_range=FULL_RANGE)
-    return _upright(pixels, frame)
-
-
-def _is_grey(frame: "VideoFrame") -> bool:
-    return len(frame.format.components) < 3 and not frame.format.has_palette
-
-
-def _bits(frame: "VideoFrame") -> int:
-    return frame.format.components[0].bits
-
-
-def _range(frame: "VideoFrame") -> int:
-    return frame.color_range or (LIMITED_RANGE if _is_yuv(frame) and "yuvj" not in frame.format.name else FULL_RANGE)
-
-
-def _planes(frame: "VideoFrame") -> list[np.ndarray]:
-    sample = "u1" if _bits(frame) <= 8 else "u2" if _bits(frame) <= 16 else "f4"
-    dtype = np.dtype((">" if frame.format.is_big_endian else "<") + sample)
-    return [
-        np.ndarray((plane.height, plane.width), dtype, memoryview(plane), strides=(plane.line_size, dtype.itemsize))
-        for plane in frame.planes
-    ]
-
-
-def _upright(pixels: np.ndarray, frame: "VideoFrame") -> np.ndarray:
-    """As a player shows it: the display matrix takes (x, y) to (ax + cy, bx + dy)."""
-    matrix = frame.side_data.get("DISPLAYMATRIX")
-    if matrix is None:
-        return pixels
-    a, b, _, c, d = np.frombuffer(memoryview(matrix), np.int32)[:5].tolist()
-    if abs(b) > abs(a):
-        pixels, a, d = pixels.swapaxes(0, 1), c, b
-    return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]

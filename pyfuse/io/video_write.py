@@ -1,7 +1,7 @@
 """Encode timed frames into a video file, atomically, and carry another video's sound into it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pyfuse.errors import InputError
-from pyfuse.io.metadata import SOFTWARE
-from pyfuse.io.video import FULL_RANGE, VideoHeader, Yuv, open_container, pyav, yuv_format
-from pyfuse.io.write import atomic_path
+from pyfuse.io.outputs import OutputGuard
+from pyfuse.io.video import VideoHeader, open_container, pyav
+from pyfuse.io.video_pixels import FULL_RANGE, Yuv, yuv_format
 
 if TYPE_CHECKING:
     from av import AudioFrame, Packet, VideoFrame
@@ -34,6 +34,7 @@ _COPIED_SOUND = {
     ".mkv": _APPLE | _PCM | {"eac3", "mp3", "mp2", "dts", "flac", "opus", "vorbis"},
     ".webm": {"opus", "vorbis"},
 }
+TIME_TAG = "creation_time"
 _SAMPLE_RATE = 48_000  # both encoders take it
 _BITS_PER_CHANNEL = 96_000
 _MUTE = "{mute:True} leaves it out"
@@ -49,23 +50,20 @@ def codec_for(path: Path, depth: int) -> tuple[str, dict[str, str]]:
     return codecs[path.suffix.lower()]
 
 
-def is_fused_video(path: Path) -> bool:
-    with suppress(InputError, OSError), open_container(path) as container:
-        return ("comment", SOFTWARE) in ((key.lower(), value) for key, value in container.metadata.items())
-    return False
-
-
 @contextmanager
-def write_video(path: Path, header: VideoHeader, depth: int = 8, sound: Path | None = None) -> Iterator[Write]:
+def write_video(
+    path: Path, guard: OutputGuard, header: VideoHeader, depth: int = 8, sound: Path | None = None
+) -> Iterator[Write]:
     """Yields a function that takes each frame in turn. The first one sets the size, and is shown at time 0.
 
     `sound` is a video on the frames' clock, whose sound is taken for as long as they last.
     """
-    av = pyav()
-    with atomic_path(path) as temporary, ExitStack() as sources:
+    av, any_tag = pyav(), path.suffix.lower() in (".mp4", ".m4v", ".mov") and header.tags.keys() - {TIME_TAG}
+    options = {"movflags": "use_metadata_tags"} if any_tag else {}  # or they drop the tags that have no standard box
+    with guard.writing(path) as [file], ExitStack() as sources:
         try:
-            with av.open(f"file:{temporary.absolute()}", "w") as container:
-                container.metadata["comment"] = SOFTWARE
+            with av.open(file, "w", container_options=options) as container:
+                container.metadata.update(header.tags)
                 encoder = _Encoder(container, header, *codec_for(path, depth))
                 encoder.tracks = _sound_tracks(sound, container, sources) if sound else []
                 yield encoder.write

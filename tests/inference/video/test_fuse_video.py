@@ -168,7 +168,7 @@ def test_colours_and_size_survive(source, size):
 def test_grey_reads_alike_however_it_is_stored(clips, source):
     grey = write_clip("grey.mkv", flat(STEPS), **{"levels": 2} | source)
     for sources, model in (((grey, clips[1]), INFRARED), ((clips[0], grey), VISIBLE)):
-        fuse_video(*sources, "out.mp4", model)
+        fuse_video(*sources, "out.mp4", model, overwrite=True)
         assert levels_of("out.mp4") == near(STEPS)
 
 
@@ -238,11 +238,11 @@ def test_a_folder_beside_a_video_or_a_folder_of_other_names(clips, tmp_path):
     stamped = save_frames(tmp_path / "a", {f"{9 + n / 4}.png": frame for n, frame in enumerate(flat(STEPS))})
     numbered = save_frames(tmp_path / "b", {f"shot{n}.png": frame for n, frame in enumerate(flat(STEPS[::-1]))})
     for vi in (clips[1], numbered):
-        fuse_video(stamped, vi, "out.mp4", Mix(0.5))
+        fuse_video(stamped, vi, "out.mp4", Mix(0.5), overwrite=True)
         assert levels_of("out.mp4") == near([120] * 12)
     Image.new("L", (24, 16)).save(numbered / "shot5.png")
     with pytest.raises(InputError, match=r"shot5.png: is 24x16"):
-        fuse_video(stamped, numbered, "out.mp4", INFRARED)
+        fuse_video(stamped, numbered, "new.mp4", INFRARED)
 
 
 @pytest.mark.parametrize(
@@ -260,7 +260,7 @@ def test_a_truncated_file_is_named_and_nothing_is_lost(clips, tmp_path, name, ho
     fuse_video(*clips, "out.mp4", INFRARED)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     with pytest.raises(InputError, match=f"{name}: .*cut short"):
-        fuse_video(cut, clips[1], "out.mp4", VISIBLE)
+        fuse_video(cut, clips[1], "out.mp4", VISIBLE, overwrite=True)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
@@ -325,11 +325,34 @@ def test_only_results_are_replaced(clips):
         fuse_video("holiday.mp4", clips[1], "holiday.mp4", INFRARED, overwrite=True)
 
 
+def test_a_result_is_replaced_only_if_it_can_be_made_again(clips, tmp_path):
+    day2 = write_clip("day2.mp4", flat([7] * 12))
+    for model in (INFRARED, VISIBLE):
+        fuse_video(*clips, "out.mp4", model)
+    with pytest.raises(InputError, match="other sources"):
+        fuse_video(day2, clips[1], "out.mp4", INFRARED)
+    assert levels_of("out.mp4") == near(STEPS[::-1])
+    with (tmp_path / "out.mp4").open("r+b") as file:
+        file.write(b"edit")
+    with pytest.raises(InputError, match="overwrite=True"):
+        fuse_video(*clips, "out.mp4", INFRARED)
+
+
+def test_of_two_runs_at_once_the_later_leaves_the_result_alone(clips):
+    def other_run(done, _):
+        if done == 3:
+            fuse_video(write_clip("day2.mp4", flat([7] * 12)), clips[1], "out.mp4", Mix(1.0))
+
+    with pytest.raises(InputError, match="other sources"):
+        fuse_video(*clips, "out.mp4", INFRARED, progress=other_run)
+    assert levels_of("out.mp4") == near([7] * 12)
+
+
 def test_names_are_never_addresses_and_playlists_are_not_followed(clips, tmp_path):
     (tmp_path / "list.mp4").write_text("ffconcat version 1.0\nfile ir.mp4\n")
     with pytest.raises(InputError, match=r"list.mp4: not a video"):
         fuse_video("list.mp4", clips[1], "out.mp4", INFRARED)
-    with pytest.raises(FileNotFoundError):
+    with pytest.raises(InputError, match="No such file"):
         fuse_video("concat:ir.mp4", clips[1], "out.mp4", INFRARED)
     fuse_video(write_clip("concat:vi.mp4", flat(STEPS)), clips[1], "12:30 写真%d.mp4", INFRARED)
     assert levels_of("12:30 写真%d.mp4") == near(STEPS)
@@ -362,7 +385,7 @@ def test_memory_does_not_grow_with_length():
         clip = write_clip(f"{count}.mp4", flat([99] * count, (96, 128)))
         tracemalloc.start()
         try:
-            fuse_video(clip, clip, "out.mp4", INFRARED)
+            fuse_video(clip, clip, f"out{count}.mp4", INFRARED)
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
