@@ -6,6 +6,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -64,7 +65,7 @@ def pair_count(scored: int, found: int) -> str:
 
 def crop_notes(cropped: Iterable[str], masked: Sequence[str]) -> list[str]:
     """A sentence for each cause for which pairs were scored in part. The `masked` pairs are among the `cropped`."""
-    uncovered = [name for name in cropped if name not in masked]
+    uncovered = list(filterfalse(set(masked).__contains__, cropped))
     return [
         *pairs_note("Scored only where the infrared covers the visible picture", uncovered),
         *pairs_note("Scored only inside a border that the infrared marks as missing", masked),

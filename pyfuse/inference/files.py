@@ -26,9 +26,9 @@ from pyfuse.io.metadata import LEFT_OUT, Metadata, is_geotiff
 from pyfuse.io.outputs import TIFF_SUFFIXES, check_format
 from pyfuse.io.picture import MAX_MEGAPIXELS
 from pyfuse.io.raster import geotiff_tags, sidecars
-from pyfuse.io.read import read_by_plugin, series_window
+from pyfuse.io.read import check_headers, read_by_plugin, series_window
 from pyfuse.io.thermal import Window
-from pyfuse.io.write import OPAQUE_SUFFIXES, outline_of, sidecar_of
+from pyfuse.io.write import JPEG_SUFFIXES, outline_of, sidecar_of
 from pyfuse.models import ModelSource
 from pyfuse.models.checkpoint import PathLike
 from pyfuse.models.export import model_digest
@@ -39,7 +39,7 @@ Outcome = tuple[Pair, InputError | OSError | None]
 _QUEUE_LENGTH = 2  # results waiting to be written
 _LARGE = 16_000_000  # pixels, past which a pair has the memory to itself
 _PAIR_ERRORS = (InputError, OSError)  # a broken backend would fail every pair, so it ends the job
-_NO_OUTLINE = Note("Left out the visible picture's outline, which JPEG and BMP cannot hold; PNG, TIFF and WebP can")
+_NO_OUTLINE = Note("Left out the visible picture's outline, which JPEG cannot hold; the other formats can")
 _SIDECAR = Note("The georeferencing is in a .aux.xml file beside the picture; keep the two together, or write a TIFF")
 
 
@@ -91,6 +91,7 @@ def fuse_file(
     (210, 200, 174)
     """
     options, target = FuseOptions.among(locals()), Path(output)
+    check_headers(Path(ir), None if vi is None else Path(vi), max_megapixels)  # before a huge file is hashed
     sources = _with_sidecars(Path(ir), Path(vi or ir))
     guard = OutputGuard(sources, overwrite=overwrite).made_from(sources)
     guard.claim(target)
@@ -162,7 +163,7 @@ def fuse_folder(
         guard = outputs.made_from(_with_sidecars(pair.ir, pair.vi), recipe)
         if not resume:
             guard.claim(target)
-        elif guard.resume(target):
+        elif guard.resume(target) and (not georeferenced or is_geotiff(target) or sidecar_of(target).exists()):
             return None
         return _read(fuser, pair.ir, pair.vi, target, guard)
 
@@ -218,7 +219,7 @@ def _read(fuser: Fuser, ir: PathLike, vi: PathLike | None, target: Path, guard: 
         metadata = replace(pair.vi.metadata(), geotiff=geotiff_tags(pair.vi))
     if metadata.is_identifying() and not options.keep_metadata:
         notes.append(LEFT_OUT)
-    if alpha is not None and suffix in OPAQUE_SUFFIXES:
+    if alpha is not None and suffix in JPEG_SUFFIXES:
         notes.append(_NO_OUTLINE)
     if metadata.geotiff and suffix not in TIFF_SUFFIXES:
         guard.check(sidecar_of(target))

@@ -51,6 +51,7 @@ _STALE = (
 _STORED_AXES = (0x9214, 0xA214, Base.FocalPlaneXResolution, Base.FocalPlaneYResolution)  # with the subject's place
 # Pixel scale, tie points, transformation, the three key directories, and rational polynomial coefficients.
 _GEOTIFF = (33550, 33922, 34264, 34735, 34736, 34737, 50844)
+_PLACES = {GPS.GPSLatitude, GPS.GPSLongitude, GPS.GPSDestLatitude, GPS.GPSAreaInformation}
 _XMP_ORIENTATION = re.compile(rb"""(tiff:Orientation(?:\s*=\s*["']|>)\s*)[2-8]""")
 _LARGEST_TAG = 2**13  # a JPEG has 64 KiB for all of them
 
@@ -86,7 +87,7 @@ class Metadata:
     def is_identifying(self) -> bool:
         """Whether `anonymous` leaves out anything but the empty fields that cameras write."""
         others = [value for tag, value in (self.main | self.photo).items() if tag not in _ANONYMOUS]
-        return bool(self.xmp) or GPS.GPSLatitude in self.gps or not all(map(_is_blank, others))
+        return bool(self.xmp or self.gps.keys() & _PLACES) or not all(map(_is_blank, others))
 
     def to_exif(self, width: int, height: int, fingerprint: str | None) -> Image.Exif:
         """The tags of a result, but for the GeoTIFF ones and XMP. Software tells that 16 bits are full range."""

@@ -246,7 +246,7 @@ def _source_digest(source: Path | bytes) -> str:
     if isinstance(source, bytes):
         return digest_of(source)
     with suppress(OSError):  # its reader reports that
-        if source.is_fifo() or source.is_char_device():  # it can be read only once, so nothing can be made again
+        if source.exists() and not (source.is_file() or source.is_dir()):  # a pipe gives nothing again
             return secrets.token_hex()
         with source.open("rb") as file:
             return digest_of(file)

@@ -23,7 +23,7 @@ from pyfuse.io.outputs import TIFF_SUFFIXES, OutputGuard, check_format
 from pyfuse.io.picture import Picture, white_level
 from pyfuse.io.raster import Georeference
 
-OPAQUE_SUFFIXES = (".jpg", ".jpeg", ".bmp")
+JPEG_SUFFIXES = (".jpg", ".jpeg")
 
 _JPEG = {"format": "JPEG", "quality": 95, "subsampling": 0}
 _SAVE_OPTIONS: dict[str, dict[str, Any]] = {
@@ -61,7 +61,7 @@ def write_image(
         pixels: sRGB or grey, in which the type's largest value is white.
         metadata: A picture's `metadata()`. Its georeferencing goes into a TIFF, and else into PATH.aux.xml.
         fingerprint: Stored as EXIF's ImageUniqueID.
-        alpha: (H, W) opacity, as bool, uint8 or uint16. JPEG and BMP hold none.
+        alpha: (H, W) opacity, as bool, uint8 or uint16. JPEG holds none.
         keep_metadata: Also write the tags that may identify a place, camera or person, and XMP.
         guard: Decides what may be replaced. Without one, anything is.
 
@@ -94,15 +94,18 @@ def encode_image(
     suffix = check_format(Path(file.name), 8 * pixels.itemsize)
     if max(width, height) > _LONGEST_SIDE.get(suffix, 2**31):
         raise InputError(f"this format cannot hold {width}x{height} pixels; PNG can", subject=file.name)
-    if _SAVE_OPTIONS.get(suffix) is _JPEG and len(metadata.xmp) > _LARGEST_JPEG_XMP:
+    if suffix in JPEG_SUFFIXES and len(metadata.xmp) > _LARGEST_JPEG_XMP:
         raise InputError(f"JPEG cannot hold {len(metadata.xmp)} bytes of XMP; PNG and TIFF can", subject=file.name)
     exif = metadata.to_exif(width, height, fingerprint)
     if suffix in TIFF_SUFFIXES:
         _write_tiff(file, pixels, alpha, exif, metadata)
     elif suffix == ".png":
         _write_png(file, _with_alpha(pixels, alpha), exif.tobytes()[_EXIF_PREFIX:], metadata.xmp)
+    elif suffix == ".bmp" and alpha is not None:  # Pillow's header would not say what the fourth channel is
+        colour = np.broadcast_to(np.atleast_3d(pixels), (height, width, 3))
+        file.write(imagecodecs.bmp_encode(np.ascontiguousarray(_with_alpha(colour, alpha))))
     else:
-        pixels = _with_alpha(pixels, None if suffix in OPAQUE_SUFFIXES else alpha)
+        pixels = _with_alpha(pixels, None if suffix in JPEG_SUFFIXES else alpha)
         file.write(_encoded(pixels, exif=exif.tobytes(), xmp=metadata.xmp, **_SAVE_OPTIONS[suffix]))
 
 

@@ -126,7 +126,7 @@ def test_split(run):
         ("ir vi/a.png -o out", "vi/a.png: not a folder"),
         ("ir -o out", "ir: no pairs found"),
         ("empty vi/a.png -o o.png", "empty: is empty"),
-        ("vi/a.png ir/a.png -o o.png", "vi/a.png: the infrared picture is in colour"),
+        ("vi/a.png ir/a.png -o o.png", "vi/a.png: by their names, this is the visible one"),
         ("ir/a.png vi/a.png -o o.xyz", "o.xyz: the output's name must end in"),
         ("ir/a.png vi/a.png -o o.jpg --depth 16", "o.jpg: only PNG and TIFF"),
         ("ir/a.png vi/a.png -o o.png --window 9 1", "window must be"),

@@ -172,7 +172,7 @@ def test_a_picture_with_a_world_file_gives_a_geotiff(tmp_path):
         assert tuple(result.bounds) == (100, 488, 120, 500)
 
 
-@pytest.mark.parametrize("format", [None, "tif", "webp", "jpg"])
+@pytest.mark.parametrize("format", [None, "tif", "webp", "bmp", "jpg"])
 def test_the_visible_outline_survives_or_is_named(tmp_path, format):
     alpha, notes = np.tile(np.uint8([0, 0, 1, 128, *[255] * 6]), (6, 1)), []
     Image.fromarray(np.dstack([PIXELS, alpha])).save(tmp_path / "a_vi.png")

@@ -80,8 +80,7 @@ class Experiment:
             raise InputError(f"a source is already called {min(taken)}; name the method, as in LABEL=FOLDER")
         self._inputs = [*pairing.files, *self._labels.files, *(file for x in self._methods for file in x.files)]
         self._sources = [*(file for pair in self._pairs for file in (pair.ir, pair.vi)), *self._labels.files]
-        places = [place for method in self._methods for place in method.places]
-        self._short_paths = ShortPaths(pairing, [*places, Path(detector)] if isinstance(detector, str) else places)
+        self._short_paths = ShortPaths(pairing, (place for method in self._methods for place in method.places))
         self._detector: Detector | None = None
         if isinstance(detector, str):
             self._detector = Detector(detector, device)
@@ -124,7 +123,7 @@ class Experiment:
             raise nothing_left("what is left of the pairs holds no boxes to find", self._failed.values())
         found = {name: [self._detected(name, pair) for pair in pairs] for name in self._found}
         results = Results(
-            detector=self._short_paths(self._detector.source) if self._detector else "saved predictions",
+            detector=self._detector.source if self._detector else "saved predictions",
             settings=settings,
             classes=self._classes,
             scores={name: score(labels, boxes, **asdict(settings)) for name, boxes in found.items()},
