@@ -24,19 +24,25 @@ def split_channels(picture: Picture, thermal_alpha: bool) -> tuple[Picture, Pict
 
 
 def has_grain(channel: np.ndarray) -> bool:
-    """Whether a sensor measured what is not black in this channel, as against a program drawing it as opacity."""
+    """Whether a sensor measured this channel, perhaps within a black border, as against a program drawing opacity."""
     rows = _some_rows(channel)
     lit = rows > 0
     if np.count_nonzero(rows == np.iinfo(rows.dtype).max) >= _MOST_EXTREME * np.count_nonzero(lit):
         return False
-    inner = lit[:, :-2] & lit[:, 1:-1] & lit[:, 2:]
-    rough = np.abs(np.diff(rows.astype(np.int64), 2))[inner] > 1  # rounding alone gives 1
-    return bool(np.count_nonzero(rough) > _LEAST_ROUGH * rough.size and len(np.unique(rows)) > 16)
+    # A feathered outline curves too much for second differences to tell. Rounding alone gives up to 7 in these.
+    rough = np.abs(np.diff(rows.astype(np.int64), 4))[lit[:, :-4] & lit[:, 4:]] > 7
+    return _is_rough(rows, rough) or _looks_thermal(rows)
 
 
 def _looks_thermal(channel: np.ndarray) -> bool:
     rows = _some_rows(channel)
-    return bool(np.mean((rows == 0) | (rows == np.iinfo(rows.dtype).max)) < _MOST_EXTREME) and has_grain(rows)
+    extreme = np.mean((rows == 0) | (rows == np.iinfo(rows.dtype).max))
+    rough = np.abs(np.diff(rows.astype(np.int64), 2)) > 1  # rounding alone gives 1
+    return bool(extreme < _MOST_EXTREME) and _is_rough(rows, rough)
+
+
+def _is_rough(rows: np.ndarray, rough: np.ndarray) -> bool:
+    return bool(np.count_nonzero(rough) > _LEAST_ROUGH * rough.size and len(np.unique(rows)) > 16)
 
 
 def _some_rows(channel: np.ndarray) -> np.ndarray:

@@ -20,8 +20,8 @@ _SCENE_SAMPLES = 2**14
 # What is written where nothing was measured: zero, a sensor's full scale, or a number such as -9999.
 _FILL_VALUES = (0, 2**12 - 1, 2**14 - 1, 2**15 - 1, 2**16 - 1)
 _FILL_BELOW = -999
-# No reading at all, wherever a scene lies: a run of nines, absolute zero, or the least int16.
-_MARKERS = re.compile(r"-?9{3,}(\.9+)?|-99(\.9+)?|-273(\.15?|\.16|\.2)?|-459\.67|-3276[78]")
+# No reading at all, wherever a scene lies: a run of nines, absolute zero, or another of the usual markers.
+_MARKERS = re.compile(r"-?9{3,}(\.9+)?|-99(\.9+)?|-273(\.\d+)?|-459\.67|-3276[78]|-1000|-8888|-28672")
 _HUGE_RATIO = 30  # a number such as 65535 or 3.4e38 is a fill too, if it is this many times the scene's values
 _LEAST_KELVIN = 150  # zero is a fill only in a scene above this, which is not in Celsius
 _FILL_BLUR = 2  # pixels over which resampling mixes a fill into the scene
@@ -175,7 +175,11 @@ def scene_rows(raw: np.ndarray, vi_shape: tuple[int, ...]) -> slice:
 
 def _fills(values: np.ndarray, usable: np.ndarray, extremes: Window) -> dict[float, np.ndarray]:
     """Those extremes that are no part of the scene, such as the border of a warped frame, and where each lies."""
-    places = {value: _grown(values == value) for value in extremes if value in _FILL_VALUES or value <= _FILL_BELOW}
+    # A flat area may also be a drawn scene's plain background, which is its coldest part but seldom below zero.
+    flat = [value for value in extremes if value < 0 or value == extremes[1]]
+    flat = [value for value in flat if 100 * np.count_nonzero(values == value) > _PERCENTILES[0] * values.size]
+    known = [value for value in extremes if value in _FILL_VALUES or value <= _FILL_BELOW]
+    places = {value: _grown(values == value) for value in known + flat}
     if not places or not (rest := values[usable & ~np.any(list(places.values()), axis=0)]).size:
         return {}
     low, high = np.percentile(rest, _PERCENTILES)

@@ -12,7 +12,7 @@ import pytest
 import rasterio
 import tifffile
 from numpy.testing import assert_allclose, assert_array_equal
-from PIL import ExifTags, Image, ImageCms
+from PIL import ExifTags, Image, ImageCms, ImageFilter
 
 from pyfuse.errors import InputError
 from pyfuse.io import Picture, load_infrared, load_pair, load_visible, read_infrared, read_visible, write_image
@@ -140,6 +140,12 @@ def test_a_fourth_channel_that_is_no_transparency_hides_nothing(write):
     picture = load_visible(source := write())
     assert (picture.valid, picture.alpha) == (None, None)
     assert_allclose(read_visible(source), RGB / 255, atol=1e-6)
+
+
+@pytest.mark.parametrize("radius", [1, 3])
+def test_a_feathered_outline_is_opacity(radius):
+    alpha = np.asarray(Image.fromarray(np.pad(OUTLINE, 16)).filter(ImageFilter.GaussianBlur(radius)))
+    assert_array_equal(load_visible(np.dstack([np.zeros((64, 80, 3), np.uint8), alpha])).alpha, alpha)
 
 
 def test_a_wholly_missing_picture_is_refused():

@@ -158,7 +158,7 @@ def test_a_window_that_cannot_be_meant_is_refused(scene, window, cause):
         read_infrared(scene, window=window)
 
 
-@pytest.mark.parametrize("fill", [0, -9999, -3.4e38])
+@pytest.mark.parametrize("fill", [0, -50, -9999, -3.4e38])
 @pytest.mark.parametrize("width", [2, 12, 100])
 def test_a_filled_border_or_dead_band_does_not_flatten_the_scene(scene, fill, width):
     filled = scene.copy()
@@ -172,6 +172,14 @@ def test_a_saturated_area_beside_a_filled_border_stays_hottest(scene):
     shown = read_infrared(scene.astype(np.uint16))
     assert np.ptp(shown[80:, 12:]) > 0.6
     assert shown[50, 70] - shown[80:].max() > 0.25
+
+
+def test_a_saturated_area_of_any_value_does_not_flatten_the_scene(scene):
+    degrees = scene / 100 - 150
+    degrees[40:70, 60:90] = 382.2
+    shown = read_infrared(degrees)
+    assert np.ptp(shown[80:]) > 0.6
+    assert shown[50, 70] == 1
 
 
 def test_a_flat_target_on_zero_is_no_fill():
