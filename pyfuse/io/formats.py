@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import imagecodecs
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageFile
 
 from pyfuse.io.colour import cmyk_to_srgb, profile_of
 from pyfuse.io.metadata import SOFTWARE, Metadata
@@ -170,7 +170,7 @@ def _png_full_scale(samples: np.ndarray, bits: int) -> int:
     return 65535 if scaled and peak < 0.95 * top else top  # a dark picture would hardly end just there
 
 
-def _decode_netpbm(image: Image.Image, file: BinaryIO) -> Picture:
+def _decode_netpbm(image: ImageFile.ImageFile, file: BinaryIO) -> Picture:
     """The samples as they are stored. Pillow would rescale them, and cut colour to 8 bits."""
     codec, _, offset, arguments = image.tile[0]
     maxval = arguments[-1] if isinstance(arguments, tuple) else 255 if image.mode != "I" else 65535

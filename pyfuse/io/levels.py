@@ -129,9 +129,8 @@ def _measured(pixels: np.ndarray, valid: np.ndarray | None, name: str) -> tuple[
         if not samples.size:
             raise NoDataError("every value is NaN, infinite or a fill", subject=name)
         low, high = float(samples.min()), float(samples.max())
-        if not np.isfinite([low, high]).all():
-            missing = ~np.isfinite(pixels)
-        elif pixels.dtype.kind == "u" or (missing := find_fills(pixels, valid, (low, high))) is None:
+        missing = find_fills(pixels, valid, (low, high)) if np.isfinite([low, high]).all() else ~np.isfinite(pixels)
+        if missing is None:
             return valid, (low, high)
         valid = _both(valid, ~(missing.any(2) if missing.ndim == 3 else missing))
 

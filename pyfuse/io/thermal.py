@@ -70,10 +70,10 @@ def as_window(window: Any) -> Window:
 
 def meets_window(raw: np.ndarray, window: Window) -> bool:
     """Whether the window shows anything of these values, and not all of them as black or all as white."""
-    low, high = np.float64(window)
+    low, high = map(np.float64, window)
     if any(((part >= low) & (part <= high)).any() for part in (raw[::8, ::8], raw)):  # a sample decides most
         return True
-    return find_window(raw)[0] <= high and _solid_extremes(raw)[1] >= low  # dead pixels and fills do not count
+    return find_window(raw)[0] <= window[1] and _solid_extremes(raw)[1] >= window[0]  # without dead pixels and fills
 
 
 def check_window(raw: np.ndarray, window: Window, name: str) -> None:
@@ -101,7 +101,7 @@ def find_fills(values: np.ndarray, valid: np.ndarray | None, extremes: Window) -
     """
     zero_may_fill = values.dtype.kind == "f" and extremes[1] > _LEAST_KELVIN
     suspects = [value for value in extremes if _is_marker(value) or _is_huge(value) or (zero_may_fill and not value)]
-    if not suspects:
+    if not suspects or values.dtype.kind == "u":  # whose full scale is a saturated reading
         return None
     places = {value: _grown(values == value) for value in suspects}
     usable = np.True_ if valid is None else valid.reshape(valid.shape + (1,) * (values.ndim - 2))

@@ -97,6 +97,7 @@ def _from_bands(page: TiffPage, pixels: np.ndarray) -> Picture:
         pixels, profile = cmyk_to_srgb(colours, profile), None
     elif pixels.ndim == 3:
         pixels = colours if index in (1, 2) else pixels[..., :4]
+    has_alpha: bool | None
     if index == 3 and pixels.shape[2:] == (4,):
         has_alpha = associated or None  # writers call any fourth channel straight alpha, so its looks decide
     else:

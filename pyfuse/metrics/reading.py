@@ -3,7 +3,7 @@
 import math
 import os
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 from torch import Tensor
@@ -103,7 +103,7 @@ def register(ir: Image, vi: Image | None, fused: Image, options: PairOptions | N
         if options or vi is None:
             raise InputError("tensors must be two registered pictures, and take no options; pass files or arrays")
         return [ir, vi, fused], None
-    if not options and all(map(_is_plain, (ir, vi, fused))) and np.shape(ir)[:2] == np.shape(vi)[:2]:
+    if not options and _is_plain(ir) and _is_plain(vi) and _is_plain(fused) and ir.shape[:2] == vi.shape[:2]:
         return [ir, vi, fused], None
     options = options or PairOptions()
     sources = read_sources(ir, vi, options)
@@ -113,7 +113,7 @@ def register(ir: Image, vi: Image | None, fused: Image, options: PairOptions | N
     return [sources.ir, sources.vi, image], sources.overlap.region
 
 
-def _is_plain(image: Image | None) -> bool:
+def _is_plain(image: Image | None) -> TypeGuard[np.ndarray]:
     """Whether this is an array that can be scored as it is, with no white to find and no pixel missing."""
     if not isinstance(image, np.ndarray) or image.shape[2:] not in ((), (1,), (3,)):
         return False
