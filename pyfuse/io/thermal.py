@@ -107,8 +107,9 @@ def find_fills(values: np.ndarray, valid: np.ndarray | None, extremes: Window) -
     usable = np.True_ if valid is None else valid.reshape(valid.shape + (1,) * (values.ndim - 2))
     scene = values[usable & ~np.any(list(places.values()), axis=0)]
     scene = scene if scene.size else values[usable & ~np.isin(values, suspects)]  # fills may be scattered all over
-    if not scene.size:
-        return None
+    if not scene.size:  # a dropped frame, unless its one value could be a reading
+        is_dropped = all(_is_marker(value) or abs(value) > 2**32 for value in extremes)
+        return np.ones(values.shape, bool) if is_dropped else None
     low, high = np.percentile(scene[:: 1 + scene.size // _SCENE_SAMPLES].astype(np.float64), _PERCENTILES)
     floor, ceiling = np.float64(2 * low - high), np.float64(2 * high - low)
     for value, place in places.items():

@@ -417,6 +417,12 @@ def test_fills_in_other_units(scene, fill):
     assert_array_equal(load_infrared(np.where(INSIDE, scene, fill)).valid, INSIDE)
 
 
+@pytest.mark.parametrize("fill", [9999, -9999, -273.15, 3.4e38])
+def test_a_picture_of_nothing_but_a_fill_is_refused(fill):
+    with pytest.raises(InputError, match="every value is NaN, infinite or a fill"):
+        load_infrared(np.full((8, 8), fill, np.float32))
+
+
 def test_several_fills_and_their_blurred_edge():
     filled = DEGREES.copy()
     filled[:, :4], filled[:, 4], filled[:, -3:], filled[20:24, 20:30] = -3.4e38, -1e38, 9999, -9999

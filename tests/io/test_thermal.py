@@ -91,7 +91,7 @@ seeded = settings(derandomize=True, database=None, deadline=None, max_examples=6
     arrays(st.sampled_from(["u2", ">u2", "i1", ">i4", "u8", "f2", ">f4", "f8"]), array_shapes(min_dims=2, max_dims=2))
 )
 def test_any_values_give_a_finite_picture_in_their_order(raw):
-    assume(np.isfinite(raw).any())
+    assume((np.abs(raw.astype(float)) < 90).any())  # something that is no fill
     before = raw.copy()
     shown = read_infrared(raw)
     assert shown.dtype == np.float32
