@@ -10,7 +10,7 @@ from PIL import Image
 
 from pyfuse.errors import InputError, Subject
 
-_GRID_SIDE = 32
+_GRID_SIDE = 16
 _MIN_SAMPLES = 64  # fewer pixels can be alike by chance
 _ONE_LEVEL = 1.5 / 255  # with room for rounding and overshoot
 _FAINT = 4 / 255  # a fusion may lose so little contrast or brightness altogether
@@ -29,8 +29,9 @@ class FlatFusion(ImplausibleFusion):
 
 
 def grid(height: int, width: int) -> tuple[slice, ...]:
-    """The rows and columns of a thousand or so evenly spread pixels."""
-    return tuple(slice(side // _GRID_SIDE // 2, None, max(side // _GRID_SIDE, 1)) for side in (height, width))
+    """The rows and columns of at most 256 evenly spread pixels."""
+    steps = -(-height // _GRID_SIDE), -(-width // _GRID_SIDE)
+    return tuple(slice(step // 2, None, step) for step in steps)
 
 
 def check_fusion(low: float, high: float, samples: np.ndarray, subject: Subject = None) -> None:

@@ -23,6 +23,7 @@ IR, VI = (np.ascontiguousarray(picture[::8, ::8]) for picture in night_scene()[:
 HEIGHT, WIDTH = IR.shape
 SMALL = IR[::2, ::2].copy()
 RIG = Alignment([[1.7, 0.1, 3], [-0.1, 1.7, 6], [0, 0, 1]], SMALL.shape[::-1], (WIDTH, HEIGHT))
+SUMMARY_BYTES = 4 * (2 + 3 * 15 * 16)  # for `check_output`: the extremes, and a grid of the sources and the result
 WARM = 4  # passes, of which the last is a replay
 
 
@@ -110,7 +111,7 @@ def test_a_warm_pair_moves_only_bytes_and_waits_once(pretend, monkeypatch, job, 
         counts, total, moved[:] = pretend.totals(pretend.take_events()), sum(moved), []
     assert [counts[kind] for kind in ("blocking uploads", "async copies", "host waits")] == [0, 4, 1]
     assert counts["graph replays"] == 1
-    assert total == ir.nbytes + 2 * VI.nbytes + 4  # and the float that tells whether the result is finite
+    assert total == ir.nbytes + 2 * VI.nbytes + SUMMARY_BYTES
 
 
 @pytest.mark.parametrize(
@@ -129,6 +130,7 @@ def test_tensors_with_options_send_the_host_at_most_a_sample_of_the_infrared(pre
     moved, transfer = [], pretend._transfer
     monkeypatch.setattr(pretend, "_transfer", lambda to, x, *rest: moved.append(x.nbytes) or transfer(to, x, *rest))
     fused = fuse(*pair, **options)
+    assert moved.pop() == SUMMARY_BYTES
     assert sum(moved) <= share * ir.nbytes
     assert fused.device == pretend.DEVICE
     assert gap(fused.cpu().movedim(0, -1).squeeze().numpy(), fuse(ir, VI, device="cpu", **options)) <= 1

@@ -30,7 +30,7 @@ class Detector:
     """Loads a name on the Hugging Face Hub, or a folder. Code that comes with a model is never run."""
 
     def __init__(self, source: str, device: str = "auto") -> None:
-        self.name = self.source = Path(source).resolve().name if Path(source).is_dir() else source  # for result files
+        self.source = source
         self._device = choose_device(device)
         self._processor, model = _load(source)
         self._model = model.to(self._device).eval()
