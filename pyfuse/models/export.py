@@ -99,7 +99,8 @@ def model_digest(model: nn.Module) -> bytes:
     digest = hashlib.sha256(" ".join(type(layer).__qualname__ for layer in model.modules()).encode())
     for name, weights in model.state_dict().items():
         if isinstance(weights, Tensor):  # a module's extra state may be anything
-            digest.update(name.encode() + weights.cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes())
+            flat = weights.cpu().flatten().clone(memory_format=torch.contiguous_format)
+            digest.update(name.encode() + flat.view(torch.uint8).numpy().tobytes())
     return digest.digest()
 
 
