@@ -51,6 +51,9 @@ _TECHNICAL_TAG = re.compile(
     r"|alpha_mode|rotate|bps|number_of_\w+|_statistics\w+|variant_bitrate)(-\w+)?",
     re.IGNORECASE,
 )
+_FIELD_ORDERS = {2: "tff", 3: "bff", 4: "tff", 5: "bff"}  # by FFmpeg's AVFieldOrder, as its own tools read it
+_DEINTERLACER = "bwdif", "mode=send_frame:deint=interlaced"
+_ANY_DEPTH_DEINTERLACER = "estdif", "mode=frame:deint=interlaced"  # bwdif would widen 12-bit counts to 16
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop a WebM's alpha
 
 _Timed = tuple[Fraction, Fraction, "VideoFrame"]  # time, duration and frame
@@ -173,17 +176,22 @@ class VideoReader:
 
     def _deinterlace(self, frames: Iterator[_Timed]) -> Iterator[_Timed]:
         """A frame whose two fields are of different moments shows the first, with the other's rows interpolated."""
+        stated = _FIELD_ORDERS.get(self._stream.codec_context.field_order)
         for timed in frames:
-            if timed[2].interlaced_frame:
+            if stated or timed[2].interlaced_frame:
                 break
             yield timed
         else:
             return
-        av, times = pyav(), deque[tuple[Fraction, Fraction]]()
-        graph = av.filter.Graph()
-        first, tick = timed[2], self._stream.time_base
-        source = graph.add_buffer(width=first.width, height=first.height, format=first.format, time_base=tick)
-        graph.link_nodes(source, graph.add("bwdif", "mode=send_frame:deint=interlaced"), graph.add("buffersink"))
+        av, first, times = pyav(), timed[2], deque[tuple[Fraction, Fraction]]()
+        graph, shape = av.filter.Graph(), f"video_size={first.width}x{first.height}:pix_fmt={first.format.name}"
+        colour = f"colorspace={first.colorspace}:range={first.color_range}"
+        graph.link_nodes(
+            graph.add("buffer", f"{shape}:{colour}:time_base={self._stream.time_base}"),
+            graph.add("setfield", "auto" if first.interlaced_frame else stated),  # some codecs leave it to the container
+            graph.add(*(_ANY_DEPTH_DEINTERLACER if re.match("gray(9|1[024])", first.format.name) else _DEINTERLACER)),
+            graph.add("buffersink"),
+        )
         for item in chain([timed], frames, [None]):
             times.extend([item[:2]] if item else [])
             graph.push(item and item[2])

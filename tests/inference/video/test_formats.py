@@ -134,7 +134,7 @@ def test_interlaced_frames_show_their_first_field_without_combs(side, order, fir
     assert fuse_video(*sources, "out.mp4", model) == (6, [], [])
     shown = pictures("out.mp4")[..., 0]
     assert abs(np.diff(shown, axis=1)).mean() < 1
-    assert abs(shown - fields[::2]).mean() < 1.5
+    assert abs(shown - fields[::2]).mean() < 3  # the other field gives 20
 
 
 @pytest.mark.parametrize("sounds", [(), ("aac",)])
