@@ -24,7 +24,7 @@ _GRAIN = 0.6  # ...or this share of its noise...
 _MOTION = 0.15  # ...or this share of the scene's contrast
 _CUT_SHARE = 0.25  # at a cut, fewer blocks than this stay as they were
 _SAME_ORDER = 0.9
-_BLANK = 0.02  # of black to white: a visible frame whose blocks differ by less shows nothing to align by
+_BLANK = 0.02  # of black to white: a visible frame whose samples differ by less shows nothing to align by
 
 _WINDOW_STEP = 0.2 / 255  # of its span, a frame
 _WINDOW_PERIOD = 8  # frames between searches for the best window, which moves far slower than that
@@ -206,7 +206,7 @@ def block_samples(picture: np.ndarray) -> np.ndarray:
 
 def _is_blank(ir: Picture, vi_samples: np.ndarray) -> bool:
     flat = np.fmin.reduce(ir.pixels, axis=None) == np.fmax.reduce(ir.pixels, axis=None)
-    return bool(flat or np.ptp(vi_samples.mean(1)) < _BLANK)
+    return bool(flat or np.ptp(vi_samples) < _BLANK)
 
 
 @lru_cache

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 from pyfuse.errors import InputError
@@ -102,3 +103,18 @@ def test_each_frame_lies_where_its_file_says():
     frames = [pair._replace(placement=np.array([[1, 0, x], [0, 1, 0], [0, 0, 1.0]])) for x in (0, 16, 16, 0)]
     shown = [frame[4, [4, 20]].tolist() for frame in fuse_stream(frames, INFRARED)]
     assert shown == [[200, 50], [50, 200], [50, 200], [200, 50]]
+
+
+def test_rasters_of_a_folder_each_lie_at_their_own_coordinates():
+    def raster(path, pixels, east):
+        Path(path).parent.mkdir(exist_ok=True)
+        keys = 1, 1, 0, 2, 1024, 0, 1, 1, 3072, 0, 1, 32633
+        tags = [(33550, "d", 3, (1, 1, 0)), (33922, "d", 6, (0, 0, 0, 5e5 + east, 5e6, 0)), (34735, "H", 12, keys)]
+        tifffile.imwrite(path, pixels, extratags=tags)
+
+    for index, (east, width) in enumerate([(0, 16), (32, 16), (16, 32)]):
+        raster(f"ir/{index}.tif", *flat([200], (32, width)), east)
+        raster(f"vi/{index}.tif", *flat([50]), 0)
+    fuse_video("ir", "vi", "out.mkv", INFRARED, depth=16)
+    shown = [(frame.to_ndarray()[16, [8, 24, 40]] // 257).tolist() for frame in decoded("out.mkv")]
+    assert shown == [[200, 50, 50], [50, 50, 200], [50, 200, 200]]
