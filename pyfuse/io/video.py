@@ -188,7 +188,9 @@ class VideoReader:
         colour = f"colorspace={first.colorspace}:range={first.color_range}"
         graph.link_nodes(
             graph.add("buffer", f"{shape}:{colour}:time_base={self._stream.time_base}"),
-            graph.add("setfield", "auto" if first.interlaced_frame else stated),  # some codecs leave it to the container
+            graph.add(
+                "setfield", "auto" if first.interlaced_frame else stated
+            ),  # some codecs leave it to the container
             graph.add(*(_ANY_DEPTH_DEINTERLACER if re.match("gray(9|1[024])", first.format.name) else _DEINTERLACER)),
             graph.add("buffersink"),
         )

@@ -54,7 +54,9 @@ def test_a_live_streams_white_never_falls():
     pairs = [(np.zeros(SCENE.shape, np.uint8), vi) for vi in fading(12)[2:]]
     fuser = Fuser(VISIBLE, temporal=True)
     for frames in (fuse_stream(pairs, VISIBLE), (fuser(load_pair(*pair)) for pair in pairs)):
-        assert [frame.mean() for frame in frames] == pytest.approx([255 * SCENE.mean() * gain for gain in GAINS[2:]], abs=1)
+        assert [frame.mean() for frame in frames] == pytest.approx(
+            [255 * SCENE.mean() * gain for gain in GAINS[2:]], abs=1
+        )
 
 
 @pytest.mark.parametrize("fill", [9999, 3.4e38, -273.15, np.nan])
