@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 
@@ -26,7 +27,7 @@ class FrameLoader:
         self._empty_count = 0
 
     def item(self, item: PairSource) -> LoadedPair | Picture:
-        return self._seen(item) if isinstance(item, LoadedPair) else load_item(item, self.pair)
+        return self._seen(item) if isinstance(item, LoadedPair) else load_item(item, cast(Any, self.pair))
 
     def pair(self, ir: ImageSource, vi: ImageSource | None = None) -> LoadedPair | Picture:
         try:

@@ -155,6 +155,7 @@ class Fuser:
         >>> finish().tolist()
         [[235]]
         """
+        pair = self._history.with_steady_white(pair) if self._history else pair
         ir, history = pair.ir.pixels, self._history
         plan, frame = history.next_frame(pair, vi_window) if history else (plan_registration(pair, self.options), None)
         vi = self._visible(pair.vi)

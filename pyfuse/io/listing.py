@@ -20,7 +20,7 @@ _NO_PICTURES = {
     f".{name}"
     for name in "txt md json xml yaml yml toml py pyc sh log ini db zip html tex xmp prj tfw jgw pgw wld".split()  # noqa: SIM905
 }
-_NO_READER = "is in no format that a reader takes"
+_NO_READER = "is no picture that a reader takes"
 _SPARE = "has the name of a picture beside it"
 _MOST_NAMED = 10
 

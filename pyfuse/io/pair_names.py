@@ -22,6 +22,7 @@ NO_SIDE = "the name does not tell infrared from visible"
 _LETTERS = {"ir": "t", "vi": "vw"}  # DJI's, which count only at the end
 # What may stand beside a marker, as in thermal_8_bit, and leave it the point of the name.
 _FILLER = re.compile(r"(image|img|frame|photo|video|clip|cam|camera|bit)s?|data|raw|crop|lr|hr")
+_MAY_BE_INFRARED = re.compile(f"{_WORDS['ir']}|_{_LETTERS['ir']}", re.IGNORECASE)
 
 # DJI's cameras write a file for each lens at every shot.
 _LENSES = {"thermal": "t|thrm", "wide": "v|w|wide", "zoom": "z|zoom", "screen": "s|scrn"}
@@ -137,6 +138,8 @@ def check_sides(ir: str | os.PathLike[str], vi: str | os.PathLike[str]) -> None:
     are taken for chance.
     """
     paths = [Path(os.path.normpath(Path(path).absolute())).parts for path in (ir, vi)]
+    if not _MAY_BE_INFRARED.search("/".join(part for part in paths[1] if part not in paths[0])):
+        return  # which spares most pairs the rest
     first, second = ([_words(part) for part in own if part not in other] for own, other in (paths, paths[::-1]))
     marked = [sum((words for words in path if words.keys() & SIDES), Counter[str]()) for path in (first, second)]
     only = marked[0] - marked[1], marked[1] - marked[0]

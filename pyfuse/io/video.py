@@ -161,7 +161,7 @@ class VideoReader:
             if role == "vi" and (white or bits_of(frame) != 16):  # only 16 bits are used to hold fewer
                 share = white / (2 ** min(max(bits_of(frame), 8), 16) - 1) if white else 1
                 picture = replace(picture, white=share * white_level(pixels.dtype))
-            if alpha is not None and (uses_alpha := uses_alpha or alpha.any()):  # a spare byte may pass for alpha
+            if alpha is not None and (uses_alpha := uses_alpha or bool(alpha.any())):  # a spare byte may pass for alpha
                 picture = replace(picture, valid=alpha > 0, alpha=alpha)
             yield Frame(time, duration, picture)
 

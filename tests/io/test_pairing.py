@@ -255,7 +255,7 @@ def test_unknown_suffixes_are_paired_by_content_or_named(tmp_path, folders):
     pairing = find_pairs(*(tmp_path / folder for folder in folders))
     assert ([pair.name for pair in pairing.pairs], pairing.problems) == (["1", "2", "3", "f.04"], [])
     assert [line.replace(f"{tmp_path}/", "") for line in pairing.passed_over] == [
-        "ir/5.xyz: is in no format that a reader takes, so it is passed over, like 6.xyz",
+        "ir/5.xyz: is no picture that a reader takes, so it is passed over, like 6.xyz",
         "vi/1.dng: has the name of a picture beside it, so it is passed over, like 1.jpg.ovr",
     ]
 
