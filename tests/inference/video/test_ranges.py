@@ -63,7 +63,7 @@ def test_a_live_streams_white_never_falls():
 def test_fills_show_the_visible_frame_and_an_empty_frame_ends_nothing(fill):
     celsius, vi = 20 + 10 * SCENE, flat([50])[0]
     celsius[:, :16] = fill
-    frames = [np.full_like(celsius, np.nan), celsius, np.full_like(celsius, np.inf), celsius]
+    frames = [np.full_like(celsius, np.nan), celsius, np.full_like(celsius, fill), celsius]
     summary = fuse_video(save("ir", frames), save("vi", [vi] * 4), "out.mkv", INFRARED, depth=16)
     assert "0.npy: has no data in a frame, nor in 1 later" in summary.notes[0]
     still = fuse(celsius, vi, INFRARED)

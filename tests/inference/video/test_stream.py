@@ -15,7 +15,8 @@ def street(seed, raw=True, size=(96, 128)):
 
 def with_fire(ir, columns):
     ir = ir.copy()
-    ir[:, :columns] = 255 if ir.dtype == np.uint8 else 30_000
+    flames = 30_000 + np.arange(len(ir) * columns).reshape(-1, columns) % 997  # a flat area would pass for a fill
+    ir[:, :columns] = 255 if ir.dtype == np.uint8 else flames
     return ir
 
 
