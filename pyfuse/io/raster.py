@@ -24,9 +24,10 @@ Tags = dict[int, Any]
 
 _SCALE, _TIE_POINTS, _MATRIX, _KEYS, _KEY_NUMBERS, _KEY_TEXT, _RPC = 33550, 33922, 34264, 34735, 34736, 34737, 50844
 _TYPES = dict.fromkeys((_SCALE, _TIE_POINTS, _MATRIX, _KEY_NUMBERS, _RPC), "d") | {_KEYS: "H", _KEY_TEXT: "s"}
-_CITATIONS = (1026, 2049, 3073, 4097)  # keys that only name a coordinate system, each program in its own words
 _MODEL_TYPE, _RASTER_TYPE, _GEOGRAPHIC, _PROJECTED = 1024, 1025, 2048, 3072
 _DEGREES, _PIXEL_IS_POINT, _USER_DEFINED = 2, 2, 32767
+_TO_CENTRES = np.array([[1, 0, -0.5], [0, 1, -0.5], [0, 0, 1]])  # from GDAL's columns and rows
+_SLACK = 1e-4  # pixels
 _LARGEST_SIDECAR = 2**24
 # A .aux.xml without these holds only statistics, as QGIS leaves beside any picture that it has shown.
 _AUX_ELEMENTS = (b"<GeoTransform", b"<SRS", b"<GCPList", b"<GeodataXform", b'domain="RPC"')
@@ -51,29 +52,44 @@ class Georeference:
 
     def same_grid(self, other: "Georeference") -> bool:
         """Whether the two evidently state the same. Where they do not, GDAL may yet find one grid."""
-        (system, numbers), (other_system, other_numbers) = self._statement(), other._statement()
-        return (
-            (self.shape, self.orientation, self.sidecars) == (other.shape, other.orientation, other.sidecars)
-            and (system == other_system or not (system and other_system))
-            and np.shape(numbers) == np.shape(other_numbers)
-            and np.allclose(numbers, other_numbers, rtol=1e-12, atol=0)
-        )
+        if (self.shape, self.orientation) != (other.shape, other.orientation):
+            return False
+        transforms, systems = (self.transform(), other.transform()), (self._system(), other._system())
+        if transforms[0] is None or transforms[1] is None:
+            return (self.tags, self.sidecars) == (other.tags, other.sidecars)
+        corners = np.array([[0, 1, 0], [0, 0, 1], [0, 0, 0]]) * max(self.shape) + [[0], [0], [1]]
+        apart = np.abs((transforms[0] - transforms[1]) @ corners).max()
+        return apart <= _SLACK * np.abs(transforms[0][:, :2]).max() and (systems[0] == systems[1] or not all(systems))
 
-    def _statement(self) -> tuple[Any, list[float]]:
-        """The coordinate system and the numbers of the grid, free of the ways in which programs commonly differ."""
+    def transform(self) -> np.ndarray | None:
+        """The 2x3 matrix from GDAL's columns and rows to the ground, if the tags or a world file alone give one."""
         tags = {tag: np.ravel(value).tolist() for tag, value in self.tags.items()}
-        entries = tags.get(_KEYS, [])[4:]
-        keys = {key: value for key, value in zip(entries[::4], entries[3::4], strict=False) if key not in _CITATIONS}
-        is_point, code = keys.pop(_RASTER_TYPE, None) == _PIXEL_IS_POINT, keys.get(_PROJECTED, keys.get(_GEOGRAPHIC))
-        listed = code not in (None, _USER_DEFINED) and (_PROJECTED in keys or keys.get(_MODEL_TYPE) == _DEGREES)
-        system = code if listed else keys and (keys, tags.get(_KEY_NUMBERS), tags.get(_KEY_TEXT))
-        match tags.get(_SCALE), tags.get(_TIE_POINTS):
-            case [width, height, *_], [column, row, _, x, y, _]:
-                return system, [x - (column + is_point / 2) * width, y + (row + is_point / 2) * height, width, height]
-        return system, [
-            is_point,
-            *(number for tag in (_SCALE, _TIE_POINTS, _MATRIX, _RPC) for number in tags.get(tag, ())),
-        ]
+        half = 0.5 * (self._keys().get(_RASTER_TYPE) == _PIXEL_IS_POINT)
+        if self.sidecars.keys() - {".wld", ".prj"}:
+            return None
+        match tags.get(_SCALE), tags.get(_TIE_POINTS), tags.get(_MATRIX), self.sidecars.get(".wld", b"").split():
+            case [a, e, *_], [column, row, _, x, y, _], _, _ if e > 0:
+                return np.array([[a, 0, x - (column + half) * a], [0, -e, y + (row + half) * e]])
+            case None, None, [a, b, _, x, d, e, _, y, *_], _:
+                return np.array([[a, b, x - half * (a + b)], [d, e, y - half * (d + e)]])
+            case None, None, None, [_, _, _, _, _, _] as numbers:
+                with suppress(ValueError):
+                    return np.array(numbers, float).reshape(3, 2).T @ _TO_CENTRES
+        return None
+
+    def _keys(self) -> dict[int, int]:
+        entries = np.ravel(self.tags.get(_KEYS, ()))[4:].tolist()
+        return dict(zip(entries[::4], entries[3::4], strict=False))
+
+    def _system(self) -> Any:
+        """What tells one coordinate system from another: its EPSG code, or else all that is said of it."""
+        keys = self._keys()
+        code = keys.get(_GEOGRAPHIC if keys.get(_MODEL_TYPE) == _DEGREES else _PROJECTED, _USER_DEFINED)
+        if code != _USER_DEFINED:
+            return code
+        if keys.keys() - {_RASTER_TYPE}:
+            return [self.tags.get(tag) for tag in (_KEYS, _KEY_NUMBERS, _KEY_TEXT)]
+        return self.sidecars.get(".prj")
 
     def to_stored(self) -> np.ndarray:
         """The 3x3 matrix from upright pixels, with centres at whole numbers, to GDAL's columns and rows."""
@@ -86,7 +102,8 @@ class Georeference:
         """None if the files prove to give no coordinates."""
         stub = io.BytesIO()
         with _gdal(self.name) as rasterio, ExitStack() as stack:
-            tags = [(tag, _TYPES[tag], np.size(value), value, True) for tag, value in self.tags.items()]
+            values = {tag: x.encode("latin-1", "replace") if isinstance(x, str) else x for tag, x in self.tags.items()}
+            tags = [(tag, _TYPES[tag], np.size(value), value, True) for tag, value in values.items()]
             tifffile.imwrite(stub, np.zeros((1, 1), np.uint8), extratags=tags)
             folder = str(uuid4())
             for ending, data in (self.sidecars | {".tif": stub.getvalue()}).items():
@@ -99,7 +116,11 @@ class Georeference:
                 return Ground(crs, raster.transform)
             if points:
                 return Ground(points_crs or crs, points)
-            return Ground(rasterio.CRS.from_epsg(4326), raster.rpcs) if raster.rpcs else None
+            if raster.rpcs:
+                return Ground(rasterio.CRS.from_epsg(4326), raster.rpcs)
+            if ".wld" in self.sidecars and self.transform() is None:
+                raise ValueError("its world file does not hold six numbers")
+        return None
 
 
 @dataclass(frozen=True)
@@ -140,9 +161,13 @@ def place(ir: Picture, vi: Picture) -> Placement | None:
 def geotiff_tags(picture: Picture) -> Tags:
     """The GeoTIFF tags that put an upright result where this picture lies."""
     stated = _georeference(picture)
-    if not stated or (not stated.sidecars and stated.orientation == 1) or not (ground := stated.ground()):
+    if not stated or (not stated.sidecars and stated.orientation == 1):
         return picture.metadata().geotiff
-    to_stored = stated.to_stored() @ [[1, 0, -0.5], [0, 1, -0.5], [0, 0, 1]]
+    to_stored = stated.to_stored() @ _TO_CENTRES
+    if stated.sidecars.keys() == {".wld"} and not stated.tags and (transform := stated.transform()) is not None:
+        return {_MATRIX: (*np.insert(transform @ to_stored, 2, 0, axis=1).ravel().tolist(), *[0.0] * 7, 1.0)}
+    if not (ground := stated.ground()):
+        return picture.metadata().geotiff
     with _gdal(stated.name) as rasterio, rasterio.MemoryFile() as file:
         turn = rasterio.Affine(*to_stored[:2].flat)
         if isinstance(ground.model, rasterio.Affine):

@@ -186,7 +186,11 @@ def test_one_grid_needs_no_rasterio(tmp_path, vi, monkeypatch):
     same = write(tmp_path / "same.tif", heat(GRID, SHAPE), GRID, point=True)
     (tmp_path / "same.tif.aux.xml").write_text("<PAMDataset><PAMRasterBand band='1'/></PAMDataset>")
     other = write(tmp_path / "other.tif", heat(GRID, SHAPE), moved(1, 0))
+    Image.new("L", SHAPE[::-1]).save(plain := tmp_path / "plain.png")
+    world_file(tmp_path / "plain.pgw", GRID)
     monkeypatch.setitem(sys.modules, "rasterio", None)
+    assert read_registered(same, plain).coverage is None
+    assert geotiff_tags(load_visible(plain))[34264][:8] == (10, 0, 0, 450_000, 0, -10, 0, 3_400_000)
     assert read_registered(same, vi).coverage is None
     assert read_registered(other, vi, PairOptions(stretch=True)).coverage is None
     with pytest.raises(MissingExtraError, match=r"\[geo\]"):
