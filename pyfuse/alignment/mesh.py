@@ -45,12 +45,14 @@ class Mesh:
                 known
             ]
         corner, right, below, _ = _cell_corners(nodes)[:, touched]
+        # Infrared columns, and rows, to one visible pixel.
         steps = np.median(np.hypot((right - corner) / (x[1] - x[0]), (below - corner) / (y[1] - y[0])), axis=0)
-        self._scale = 1 / steps
-        first, last = low[touched].min(axis=0) + 0.5 + _SLACK, high[touched].max(axis=0) + 0.5 - _SLACK
+        self._scale = 1 / steps.clip(_SLACK)
+        first = np.floor(low[touched].min(axis=0) + 0.5 + _SLACK).clip(0, np.subtract(ir_size, 1))
+        last = np.ceil(high[touched].max(axis=0) + 0.5 - _SLACK).clip(first + 1)
         self.overlap, self.box = (
-            tuple(map(slice, _whole(np.floor(first - margin), ir_size), _whole(np.ceil(last + margin), ir_size)))[::-1]
-            for margin in (0, _CUBIC_HALO * np.ceil(steps - _SLACK))
+            tuple(map(slice, _whole(first - margin, ir_size), _whole(last + margin, ir_size)))[::-1]
+            for margin in (0, _CUBIC_HALO * np.ceil(steps - _SLACK).clip(1))
         )
         self._resampler: Resampler | None = None
 
@@ -67,7 +69,7 @@ class Mesh:
         if ir_size == vi_size and np.allclose(located[0], np.dstack(np.meshgrid(x, y)), rtol=0, atol=_SLACK):
             return None
         mesh = cls(x, y, *located, ir_size)
-        for rows, places, shared in mesh._places():
+        for rows, places, shared in mesh._places():  # until one pixel has data in both
             if pair.vi.valid is not None:
                 shared &= pair.vi.valid[rows]
             column, row = np.rint(places[shared]).clip(0, np.subtract(ir_size, 1)).astype(int).T
@@ -94,7 +96,7 @@ class Mesh:
             for matrix in matrices:
                 if misses(matrix, rows).max() <= allowed:
                     return Alignment(matrix, self._ir_size, self._vi_size)
-        raise InputError(f"no {kinds[-1]} transform follows their coordinates; they are fused without an alignment")
+        raise InputError(f"no {kinds[-1]} transform follows their coordinates; fusing them needs no alignment")
 
     def _wrapped(self, places: np.ndarray) -> np.ndarray:
         if self._period:

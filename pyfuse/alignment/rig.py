@@ -49,9 +49,7 @@ def align_pairs(pairs: Sequence[Pair], options: PairOptions, kind: str) -> tuple
     def others() -> Iterator[LoadedPair]:
         for loaded, own in map(read, pairs[1:]):
             if not _same(own, stated):
-                raise InputError(
-                    "their coordinates place them unlike the first pair; they are fused without an alignment"
-                )
+                raise InputError("their coordinates place them unlike the first pair; fusing them needs no alignment")
             yield loaded
 
     try:

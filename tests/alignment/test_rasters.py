@@ -144,6 +144,11 @@ def test_of_a_mosaic_only_the_part_in_view_is_windowed_and_resampled(tmp_path, v
     assert_allclose(pyfuse.fuse(ir, vi, "max"), pyfuse.fuse(tile, vi, "max").astype(int), atol=1)
 
 
+def test_a_visible_raster_may_lie_within_one_infrared_pixel(tmp_path, vi):
+    ir = write(tmp_path / "ir.tif", np.full((3, 3), 99, np.uint8), GRID @ Affine.scale(1e6))
+    assert (pyfuse.fuse(ir, vi, "max") == 99).all()
+
+
 @pytest.mark.parametrize("west", [-180, 0, 360])
 @pytest.mark.parametrize(
     ("crs", "transform"),
@@ -202,6 +207,13 @@ def test_a_sidecar_cannot_lead_to_another_file(tmp_path, vi):
     ir = write(tmp_path / "ir.tif", heat(moved(9, 9), SHAPE), moved(9, 9))
     (tmp_path / "ir.tif.aux.xml").write_text(f"<PAMDataset><SRS>{tmp_path / 'elsewhere.wkt'}</SRS></PAMDataset>")
     assert_placed(ir, vi)
+
+
+def test_a_broken_world_file_is_not_passed_over(tmp_path, vi):
+    tifffile.imwrite(tmp_path / "ir.tif", heat(GRID, SHAPE))
+    (tmp_path / "ir.tfw").write_text("10\n0\n0\n-10\n")
+    with pytest.raises(InputError, match=r"ir\.tif: .* world file does not hold six numbers"):
+        read_registered(tmp_path / "ir.tif", vi)
 
 
 def test_align_writes_what_the_coordinates_say(tmp_path, vi, capsys):
