@@ -40,10 +40,8 @@ class Mesh:
         if not touched.any():
             raise _apart()
         if period:  # a cell that crosses the infrared's first meridian must not sweep back over all the others
-            known = np.isfinite(nodes[..., 0])
-            nodes[known, 0] = np.unwrap(np.unwrap(np.nan_to_num(nodes[..., 0]), period=period), axis=0, period=period)[
-                known
-            ]
+            columns = np.unwrap(np.unwrap(np.nan_to_num(nodes[..., 0]), period=period), axis=0, period=period)
+            np.copyto(nodes[..., 0], columns, where=np.isfinite(nodes[..., 0]))
         corner, right, below, _ = _cell_corners(nodes)[:, touched]
         # Infrared columns, and rows, to one visible pixel.
         steps = np.median(np.hypot((right - corner) / (x[1] - x[0]), (below - corner) / (y[1] - y[0])), axis=0)

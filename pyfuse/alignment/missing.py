@@ -59,6 +59,6 @@ def _interpolate_dead_pixels(values: np.ndarray, valid: np.ndarray) -> None:
                 plane[y + step, x] = plane[y, x] + (plane[y + gap + 1, x] - plane[y, x]) * step / (gap + 1)
                 known[y + step, x] = True
     if min(valid.shape) > _WIDEST_DEAD_LINE:  # a corner lies between no two pixels
-        for y, x, beside, over in ((0, 0, 1, 1), (0, -1, -2, 1), (-1, 0, 1, -2), (-1, -1, -2, -2)):
-            if not valid[y, x] and valid[y, beside] and valid[over, x]:
-                values[y, x], valid[y, x] = (values[y, beside] + values[over, x]) / 2, True
+        for row, column, beside, over in ((0, 0, 1, 1), (0, -1, -2, 1), (-1, 0, 1, -2), (-1, -1, -2, -2)):
+            if not valid[row, column] and valid[row, beside] and valid[over, column]:
+                values[row, column], valid[row, column] = (values[row, beside] + values[over, column]) / 2, True

@@ -1,20 +1,18 @@
 """The one runner. Pictures, tensors and video frames all take this path: window, warp, model, `render`."""
 
-import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pyfuse.alignment import Alignment, PairOptions, Registration, Warp, plan_registration
+from pyfuse.alignment import PairOptions, Warp, plan_registration
 from pyfuse.alignment.registration import is_masked, register_pair
-from pyfuse.alignment.transform import resizing, size_of
-from pyfuse.devices import MAX_PINNED_BYTES, as_tensor, cache_tensors, choose_device, download, is_cuda, upload
+from pyfuse.devices import MAX_PINNED_BYTES, as_tensor, cache_tensors, choose_device, download, is_cuda
 from pyfuse.errors import InputError, about
 from pyfuse.inference.forward import (
     check_output,
@@ -27,11 +25,11 @@ from pyfuse.inference.forward import (
 )
 from pyfuse.inference.render import STYLES, model_input, render, to_luma
 from pyfuse.inference.replay import Replay, replay_of
+from pyfuse.inference.sources import Sources, as_array, register_arrays, register_tensors, uploaded
 from pyfuse.inference.temporal import FrameStatistics, History
-from pyfuse.io import ImageSource, LoadedPair, Picture, load_infrared, luma
-from pyfuse.io.picture import MAX_MEGAPIXELS, is_unit_range, to_unit
-from pyfuse.io.read import series_window
-from pyfuse.io.thermal import Window, apply_window, meets_window
+from pyfuse.io import ImageSource, LoadedPair, Picture
+from pyfuse.io.picture import MAX_MEGAPIXELS
+from pyfuse.io.thermal import Window, apply_window
 from pyfuse.models.bcmfifuse import BCMFIFuse
 from pyfuse.models.checkpoint import PathLike
 from pyfuse.models.registry import SHIPPED, SHIPPED_FOR_FLOAT16, ModelSource, resolve_model
@@ -44,20 +42,9 @@ Loaded = tuple[nn.Module, ModelSpec, Tensor | None]
 Frame = FrameStatistics | None
 
 
-class Sources(NamedTuple):
-    """A registered pair on one device, as (N, C, H, W) tensors."""
-
-    ir: Tensor  # uint8 or 0-1 float32
-    coverage: Tensor | None  # None if it is 1 throughout
-    vi: Tensor
-    filled: Tensor | None = None  # `vi` as the model is to see it, if some of it is missing
-
-
 _DEPTHS = {8: torch.uint8, 16: torch.uint16}
 _MAX_GPU_PIXELS = MAX_PINNED_BYTES // 4  # a larger pair stays on the host, which leaves the card to the model
-_PIXELS_TO_CHECK_WINDOW = 2**12  # finding a window takes them all, or a small hot target would be missed
 _CPU = torch.device("cpu")
-_AS_IT_IS = Registration(slice(None), (0, 255), False, None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,21 +142,21 @@ class Fuser:
         >>> finish().tolist()
         [[235]]
         """
-        pair = self._history.with_steady_white(pair) if self._history else pair
-        ir, history = pair.ir.pixels, self._history
+        history = self._history
+        pair = history.with_steady_white(pair) if history else pair
         plan, frame = history.next_frame(pair, vi_window) if history else (plan_registration(pair, self.options), None)
-        vi = self._visible(pair.vi)
+        ir, vi = pair.ir.pixels, self._visible(pair.vi)
 
         def masked(device: torch.device) -> Sources:
             _, ir, filled, coverage = register_pair(pair, plan)
             seen = None if pair.vi.valid is None else self._visible(replace(pair.vi, pixels=filled))
-            return _uploaded(device, as_tensor(ir), None if coverage is None else as_tensor(coverage), vi, seen)
+            return uploaded(device, as_tensor(ir), None if coverage is None else as_tensor(coverage), vi, seen)
 
         if is_masked(pair):
             return partial(self._fuse_from_host, pair.name, masked, vi[0, 0].numel(), vi_window, frame)
         if ir.dtype not in (np.uint8, np.uint16):  # those travel to a GPU as they are
             ir = apply_window(ir[plan.rows, plan.columns], plan.window, black_hot=plan.black_hot)
-        sources = partial(_registered, plan, as_tensor(ir, ir.dtype), vi)
+        sources = partial(register_arrays, plan, as_tensor(ir, ir.dtype), vi)
         return partial(self._fuse_from_host, pair.name, sources, max(ir.size, vi[0, 0].numel()), vi_window, frame)
 
     def fuse_registered(self, ir: np.ndarray, vi: np.ndarray, coverage: np.ndarray | None = None) -> np.ndarray:
@@ -188,7 +175,7 @@ class Fuser:
         infrared, visible = as_tensor(ir).clone(), self._visible(Picture(vi))  # a model may write over its input
         covered = None if coverage is None else as_tensor(coverage).clamp(0, 1).nan_to_num_()
         return self._fuse_from_host(
-            None, lambda device: _uploaded(device, infrared, covered, visible), ir.size, None, None
+            None, lambda device: uploaded(device, infrared, covered, visible), ir.size, None, None
         )
 
     def fuse_tensors(self, ir: Tensor, vi: Tensor) -> Tensor:
@@ -209,7 +196,7 @@ class Fuser:
         if ir.device != vi.device:
             raise InputError(f"ir is on {ir.device} but vi is on {vi.device}")
         with about("ir and vi"):
-            picture, summary = self._run(_register_batch(infrared, visible, self.options), vi.dtype, None, None)
+            picture, summary = self._run(register_tensors(infrared, visible, self.options), vi.dtype, None, None)
             check_output(summary)
         leading = () if vi.ndim == 2 and picture.shape[1] == 1 else (*vi.shape[:-3], picture.shape[1])
         return (picture.contiguous() if vi.is_contiguous() else picture).view(*leading, *vi.shape[-2:])
@@ -225,7 +212,7 @@ class Fuser:
         """
         nothing = torch.zeros(1, 1, *vi.pixels.shape[:2], dtype=torch.float32, device=_CPU)
         style, dtype = self.options.style, _DEPTHS[self.options.depth]
-        return _as_array(render(nothing, self._visible(vi), nothing, nothing, style, dtype))
+        return as_array(render(nothing, self._visible(vi), nothing, nothing, style, dtype))
 
     def _visible(self, vi: Picture) -> Tensor:
         pixels = vi.pixels
@@ -256,7 +243,7 @@ class Fuser:
         finally:
             if frame:
                 frame.close()
-        return _as_array(picture).copy() if on_gpu else _as_array(picture)  # the copy gives pinned memory back
+        return as_array(picture).copy() if on_gpu else as_array(picture)  # the copy gives pinned memory back
 
     def _run(self, sources: Sources, dtype: torch.dtype, vi_window: Window | None, frame: Frame) -> Sequence[Tensor]:
         """The picture, and the summary of the model's output for `check_output`. Nothing here waits."""
@@ -312,102 +299,6 @@ def _load_shared(name: str, device: torch.device) -> Loaded:
     """Only shipped models are kept, since a training run may rewrite any other file."""
     model, spec, weight = _load(name, None, device)
     return model, replace(spec, float16=name in SHIPPED_FOR_FLOAT16), weight
-
-
-def _uploaded(device: torch.device, *tensors: Any) -> Sources:
-    return Sources._make(x if x is None else upload(x, device) for x in Sources(*tensors))
-
-
-def _registered(plan: Registration, raw: Tensor, vi: Tensor, device: torch.device) -> Sources:
-    """`plan.apply`, but floats were windowed on the host, and an 8-bit picture is left for one kernel to scale."""
-    raw, vi, shape = upload(raw, device), upload(vi, device), vi.shape[2:]
-    if raw.dtype == torch.uint8 and plan._replace(warp=None) == _AS_IT_IS:
-        return Sources(*plan.apply_warp(to_luma(raw), shape), vi) if plan.warp else Sources(raw, None, vi)
-    return Sources(*(plan.apply_warp(raw, shape) if raw.is_floating_point() else plan.apply(raw, shape)), vi)
-
-
-def _register_batch(ir: Tensor, vi: Tensor, options: PairOptions) -> Sources:
-    """Each pair by the rules for arrays, on its device. The host sees only what it must judge or fill."""
-    ir_range = _extremes(ir)
-    displayable = ir.shape[1] == 1 and is_unit_range(*ir_range)
-    plain_visible = not options.visible_white and is_unit_range(*_extremes(vi))
-    changed = options.window or options.black_hot or options.align or options.alignment is not None
-    if displayable and plain_visible and not changed and ir.shape[2:] == vi.shape[2:]:
-        return Sources(ir.float().clamp(0, 1) if ir.is_floating_point() else ir, None, vi)
-    if options.window and len(ir) > 1:  # one cold picture among others is no mistake
-        items = ((_on_host(raw), np.zeros((1, 1), np.uint8)) for raw in ir.split(1))
-        options = replace(options, window=series_window(options.window, items, options.load))
-    on_device = plain_visible and not (ir.is_floating_point() and not np.isfinite(ir_range).all())
-    pairs = []
-    for raw, visible in zip(ir.split(1), vi.split(1), strict=True):
-        if on_device and (plan := _plan(raw, visible, displayable, options)):
-            grey = raw if raw.shape[1] == 1 else luma(raw.movedim(1, -1).float()).unsqueeze(1)
-            pairs.append(Sources(*plan.apply(grey, vi.shape[2:]), visible))
-        else:
-            pairs.append(_registered_on_host(raw, visible, options))
-    irs, coverages, vis, fills = zip(*pairs, strict=True)
-
-    def joined(parts: Sequence[Tensor | None], defaults: Iterable[Tensor]) -> Tensor | None:
-        if all(part is None for part in parts):
-            return None
-        return torch.cat([default if part is None else part for part, default in zip(parts, defaults, strict=True)])
-
-    shown = vi if plain_visible else torch.cat(vis)
-    return Sources(torch.cat(irs), joined(coverages, map(torch.ones_like, irs)), shown, joined(fills, vis))
-
-
-def _registered_on_host(ir: Tensor, vi: Tensor, options: PairOptions) -> Sources:
-    pair = options.load(_on_host(ir), _on_host(vi))
-    _, infrared, filled, coverage = register_pair(pair, plan_registration(pair, options))
-
-    def like_vi(pixels: np.ndarray) -> Tensor:
-        return as_tensor(to_unit(pixels)).expand(vi.shape).contiguous()
-
-    covered = None if coverage is None else as_tensor(coverage)
-    seen = None if pair.vi.valid is None else like_vi(filled)
-    return _uploaded(vi.device, as_tensor(infrared), covered, like_vi(pair.vi.pixels), seen)
-
-
-def _plan(ir: Tensor, vi: Tensor, displayable: bool, options: PairOptions) -> Registration | None:
-    """`plan_registration` for one pair of tensors, or None if the host must see all of it, as if pixels are missing.
-
-    It copies them whole only to compare them, or to find telemetry.
-    """
-    ir_size, vi_size = size_of(ir.shape[2:]), size_of(vi.shape[2:])
-    resized = ir_size != vi_size and options.alignment is None
-    if options.align or (resized and not (options.stretch and displayable)):
-        visible = np.broadcast_to(np.uint8(0), vi.shape[2:]) if options.stretch else _on_host(vi)
-        pair = options.load(_on_host(ir), visible)
-        return None if is_masked(pair) else plan_registration(pair, options)
-    window: Window = (0, 1 if ir.is_floating_point() else 255)
-    if options.window or not displayable:
-        sampled = options.window and not ir.is_cpu
-        step = math.ceil(math.sqrt(math.prod(ir_size) / _PIXELS_TO_CHECK_WINDOW)) if sampled else 1
-        sample = load_infrared(_on_host(ir[..., ::step, ::step]), false_colour=options.false_colour)
-        if sample.valid is not None or (
-            step > 1 and options.window and not meets_window(sample.pixels, options.window)
-        ):
-            return None
-        window = sample.choose_window(options.window)
-    warp = Alignment(resizing(ir_size, vi_size), ir_size, vi_size) if resized else options.alignment
-    return Registration(slice(None), window, options.black_hot, warp if callable(warp) else None)
-
-
-def _extremes(batch: Tensor) -> list[float]:
-    """The least and greatest float, after a wait for a GPU. uint8 counts as 0 to 1, and other integers as raw."""
-    if batch.is_floating_point():
-        return torch.stack(batch.aminmax()).tolist()
-    return [0, 1] if batch.dtype == torch.uint8 else [-math.inf, math.inf]
-
-
-def _on_host(picture: Tensor) -> np.ndarray:
-    return _as_array((picture.float() if picture.dtype == torch.bfloat16 else picture).cpu())  # NumPy has no bfloat16
-
-
-def _as_array(picture: Tensor) -> np.ndarray:
-    """(1, C, H, W) as (H, W, C), or as (H, W) if it is grey."""
-    planes = picture.numpy()[0]
-    return planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0)
 
 
 def fuse(

@@ -141,7 +141,8 @@ class Placement:
             return None
         places = np.stack([*np.meshgrid(x, y), np.ones((len(y), len(x)))]).reshape(3, -1)
         with _gdal(self.vi.name):
-            east, north = _through(vi.model, *(self.vi.to_stored() @ places)[:2], to_ground=True)
+            columns, rows, _ = self.vi.to_stored() @ places
+            east, north = _through(vi.model, columns, rows, to_ground=True)
         with _gdal(self.ir.name):
             if ir.crs and vi.crs and ir.crs != vi.crs:  # one that states no system is taken to share the other's
                 east, north = _reprojected(vi.crs, ir.crs, east, north)
