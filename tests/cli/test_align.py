@@ -88,11 +88,12 @@ def test_the_window_options_reach_the_pictures(run):
         ((*PAIR, "-o", "mine.json"), "--overwrite"),
         ((*PAIR, "-o", "rig.json", "--kind", "rigid"), "error: the kind"),
         ((*PAIR, "-o", "rig.json", "--preview", "vi/0.png", "--overwrite"), "would replace the input"),
-        ((*PAIR[::-1], "-o", "rig.json", "--points", "points.csv"), "points.csv: point 2"),
+        ((*PAIR, "-o", "rig.json", "--points", "swapped.csv"), "swapped.csv: point 2"),
     ],
 )
 def test_a_refusal_is_one_line_and_writes_nothing(run, args, cause):
     Path("mine.json").write_text("{}")
+    Path("swapped.csv").write_text("25,15,10,10\n205,155,100,80\n")
     before = {path: path.read_bytes() for path in Path().rglob("*.*")}
     status, said = run(*args)
     assert (status, said.count("\n")) == (1, 1)

@@ -14,7 +14,8 @@ from pyfuse import fuse, load_model, use_backend
 from pyfuse.alignment import Alignment
 from pyfuse.demo import night_scene
 from pyfuse.errors import InputError
-from pyfuse.inference import Fuser, fuse_stream, fuse_video, fuser, replay
+from pyfuse.inference import Fuser, fuse_stream, fuse_video, fuser, replay, sources
+from pyfuse.io import Picture
 from pyfuse.models import BCMFIFuse, save_model, shipped_models
 from pyfuse.models.registry import SHIPPED_FOR_FLOAT16
 from tests.ops.targets import skipping_if_unavailable, tf32
@@ -330,7 +331,7 @@ def test_a_card_with_no_room_for_the_pictures_is_named(cuda_device, monkeypatch)
     def full(*arguments):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(fuser, "upload", full)
+    monkeypatch.setattr(sources, "upload", full)
     with pytest.raises(InputError, match="ir and vi: the pictures do not fit in the GPU's memory"):
         fuse(IR, VI, device=str(cuda_device))
 
@@ -382,3 +383,14 @@ def test_a_small_hot_target_in_a_large_raw_tensor_widens_the_window(cuda_device)
     dark = torch.zeros(raw.shape, dtype=torch.uint8)
     fused = fuse(raw.to(cuda_device), dark.to(cuda_device), "max")
     assert gap(fused.cpu().numpy(), fuse(raw, dark, "max").numpy()) <= 1
+    assert gap(fused.cpu().numpy(), fuse(raw, dark, "max").numpy()) <= 1
+
+
+def test_a_pair_with_missing_pixels_gives_the_cpus_picture_after_one_wait(pretend):
+    columns = np.indices(IR.shape)[1]
+    pair = Picture(IR, valid=columns > 9), Picture(VI, valid=columns < 70)
+    for _ in range(WARM):
+        pretend.take_events()
+        fused = fuse(*pair, "bcmfifuse-lite")
+    assert pretend.totals(pretend.take_events())["host waits"] == 1
+    np.testing.assert_allclose(fused, fuse(*pair, "bcmfifuse-lite", "cpu").astype(int), atol=1)
