@@ -28,10 +28,10 @@ class FlatFusion(ImplausibleFusion):
     """The picture has one tone, and its sources have not."""
 
 
-def grid(height: int, width: int) -> tuple[slice, ...]:
+def grid(height: int, width: int) -> tuple[slice, slice]:
     """The rows and columns of at most 256 evenly spread pixels."""
-    steps = -(-height // _GRID_SIDE), -(-width // _GRID_SIDE)
-    return tuple(slice(step // 2, None, step) for step in steps)
+    down, across = -(-height // _GRID_SIDE), -(-width // _GRID_SIDE)
+    return slice(down // 2, None, down), slice(across // 2, None, across)
 
 
 def check_fusion(low: float, high: float, samples: np.ndarray, subject: Subject = None) -> None:

@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 from pyfuse.cli import main
-from pyfuse.evaluation import methods
+from pyfuse.metrics.reading import Sources
 
 OPTIONS = ["-m", "ours", "--metrics", "EN,MSE,CC", "--pictures", "3"]
 
@@ -23,14 +23,14 @@ def run_rank(root, variables):
     os.environ.update(variables)
     rank = variables["RANK"]
 
-    def read(path, *rest, real=methods.read_image):
+    def read(sources, path, *rest, real=Sources.read_fused):
         with Path(f"read{rank}.log").open("a") as log:
             print(path, file=log)
         if rank == "1" and "CRASH" in variables:
             raise MemoryError
-        return real(path, *rest)
+        return real(sources, path, *rest)
 
-    methods.read_image = read
+    Sources.read_fused = read
     sys.stdout, sys.stderr = (Path(f"{stream}{rank}.log").open("w") for stream in ("out", "err"))  # noqa: SIM115
     main(["eval", root, "-o", "two", *OPTIONS])
 

@@ -55,7 +55,7 @@ def score(
     for drawn in resample_pairs(len(labels), resamples, seed):
         counts = np.bincount(drawn, minlength=len(labels))
         if values := [x.average_precision(counts, evaluation.params.recThrs) for x in rankings if x.labelled @ counts]:
-            means.append(np.mean(values))
+            means.append(sum(values) / len(values))
     return Scores(
         _score(rankings, ap, confidence),
         {name: _score(rankings[k : k + 1], ap[:, k : k + 1], confidence) for k, name in enumerate(classes)},
@@ -91,8 +91,11 @@ class _Evaluation(COCOeval):
     """pycocotools takes every ignored box for a crowd, and forgives any detection inside it. Here only a crowd does."""
 
     def computeIoU(self, image: int, category: int) -> Any:
-        labels = self._gts[image, category]
-        found = sorted(self._dts[image, category], key=lambda box: -box["score"])[:_MAX_DETECTIONS]
+        labels, found = (
+            [box for box in boxes.imgToAnns[image] if box["category_id"] == category]
+            for boxes in (self.cocoGt, self.cocoDt)
+        )
+        found = sorted(found, key=lambda box: -box["score"])[:_MAX_DETECTIONS]
         return mask.iou([x["bbox"] for x in found], [x["bbox"] for x in labels], [x["crowd"] for x in labels])
 
 
