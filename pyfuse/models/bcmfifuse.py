@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from pyfuse.models.checkpoint import record_random_weights
 from pyfuse.models.registry import register_model
-from pyfuse.models.spec import MAX_WIDTH, ModelSpec, check_count, check_sources
+from pyfuse.models.spec import MAX_WIDTH, ModelSpec, check_count, check_sources, has_added_layers
 from pyfuse.nn import CMFC, FFB, HPDCB, Conv3x3
 from pyfuse.nn.attention import StatisticsHook
 from pyfuse.nn.conv import can_bypass, unit_tanh
@@ -16,6 +16,7 @@ from pyfuse.torch_private import has_hooks
 
 MAX_DEPTH = 16
 MAX_SHRINK = 16
+_LAYERS = {"head", "ir_stem", "vi_stem", "ir_stream", "vi_stream", "corrections", "fusions", "decoder"}
 
 Stages = list[tuple[Tensor, Tensor, Tensor]]
 
@@ -93,10 +94,10 @@ class BCMFIFuse(nn.Module):
             if isinstance(fuse, FFB):  # its output goes to the decoder alone, so it shares the next CMFC's round
                 rounds[-1].append(fuse)
         # The stem, each stage's HPDCB, 7x7 gate and decoder layer, the last FFB, the head and the interpolation.
-        halo = 1 + depth * (3 + 3 + 1) + 3 + 1 + 1
+        halo = None if has_added_layers(self, _LAYERS) else (1 + depth * (3 + 3 + 1) + 3 + 1 + 1) * self.shrink
         values = ((depth + 3) * self.width + 16) / self.shrink**2 + 8
         attention = tuple(tuple(blocks) for blocks in rounds if blocks)
-        return ModelSpec(1, halo * self.shrink, self.shrink, values, attention)
+        return ModelSpec(1, halo, self.shrink, values, attention)
 
     def trace(self, ir: Tensor, vi: Tensor) -> Trace:
         """`(fused, decoded, stages)`: the picture, with the features for the reconstruction and triplet losses.

@@ -3,6 +3,8 @@
 import json
 import os
 import textwrap
+import zipfile
+import zlib
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -15,8 +17,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
+from pyfuse.devices import torch_defaults
 from pyfuse.errors import InputError, PyfuseError, about
-from pyfuse.io.write import atomic_path
+from pyfuse.io.atomic import atomic_file
+from pyfuse.io.text import MAX_NESTING, parse_nested, without_folders
 from pyfuse.torch_private import uncompiled_name, unwrap
 
 FORMAT = 1
@@ -24,6 +28,7 @@ TRAINER_PREFIX = "trainer/"
 """Tensors under this prefix are a trainer's own state, which loading a model ignores."""
 NAME_THE_NETWORK = "name the network, as in {model:'file.py:Class'}, and pass this file as {weights}"
 _ZIP, _OLD_PICKLE = b"PK\x03\x04", b"\x80\x02\x8a\x0a"  # how the files of `torch.save` begin
+_MAX_COMPRESSION = 32  # `torch.save` does not compress at all, and weights that are zipped again shrink little
 _NESTING_KEYS = ("state_dict", "model_state_dict", "model")
 """Where training scripts put the weights among an epoch's other state."""
 _NUMPY_SCALAR = np.float64().__reduce__()[0]
@@ -33,6 +38,7 @@ _PLAIN_DATA += [type(np.dtype(kind)) for kind in ("float32", "float64", "int64")
 
 PathLike = str | os.PathLike[str]
 Header = dict[str, Any]
+Contents = tuple[Header, dict[str, Tensor]]
 
 
 class Origin(NamedTuple):
@@ -59,7 +65,8 @@ def record_origin(model: nn.Module, origin: Origin) -> None:
 
 def record_random_weights(model: nn.Module) -> None:
     """Keeps a sample of each parameter for `is_untrained`. As a buffer it follows the model's device and dtype."""
-    model.register_buffer("_initial_weight_samples", torch.cat([*_weight_samples(model)]), persistent=False)
+    if not next(model.parameters()).is_meta:  # such a parameter has no values
+        model.register_buffer("_initial_weight_samples", torch.cat([*_weight_samples(model)]), persistent=False)
 
 
 def is_untrained(model: nn.Module) -> bool:
@@ -83,7 +90,8 @@ def save_model(
 
     `load_model(path)` opens that of a registered model. Any other needs its code as well:
     `load_model("my_net.py:Net", path)`. A `torch.compile` or DDP wrapper is left out. `notes` are any JSON, kept in
-    the header, and `trainer_state` holds further tensors, which `load_model` ignores.
+    the header, and `trainer_state` holds further tensors, which `load_model` ignores. An absolute path among the
+    model's options is stored as its file's name alone.
 
     >>> from pyfuse.models import load_model, save_model
     >>> save_model(load_model("bcmfifuse-lite"), "copy.safetensors", notes={"step": 0})
@@ -94,16 +102,25 @@ def save_model(
     tensors = model.state_dict() | {TRAINER_PREFIX + name: x for name, x in (trainer_state or {}).items()}
     if others := [name for name, x in tensors.items() if not isinstance(x, Tensor)]:
         raise InputError(f"a checkpoint holds only tensors, and {others[0]} is not one", subject=path)
-    header = {"format": FORMAT, **origin_of(model)._asdict(), "trained": not is_untrained(model), "notes": notes or {}}
+    origin = without_folders(origin_of(model)._asdict())
+    header = {"format": FORMAT, **origin, "trained": not is_untrained(model), "notes": notes or {}}
     header["class"] = type(model).__name__  # only for messages; it is never looked up
     # safetensors refuses strided tensors, and tied ones that share memory.
-    copies = {name: x.clone(memory_format=torch.contiguous_format) for name, x in tensors.items()}
-    data = save(copies, {"pyfuse": json.dumps(header)})
-    with atomic_path(path) as temporary:
-        temporary.write_bytes(data)
+    copies = {name: x.to("cpu", memory_format=torch.contiguous_format, copy=True) for name, x in tensors.items()}
+    data = save(copies, {"pyfuse": json.dumps(header | {"checksum": checksum_of(copies)})})
+    with atomic_file(path) as file:
+        file.write(data)
 
 
-def read_checkpoint(path: PathLike) -> tuple[Header, dict[str, Tensor]]:
+def checksum_of(tensors: dict[str, Tensor]) -> int:
+    """By this a run tells whether its checkpoint was edited."""
+    checksum = 0
+    for _, x in sorted(tensors.items()):
+        checksum = zlib.crc32(x.flatten().view(torch.uint8).numpy(force=True).data, checksum)
+    return checksum
+
+
+def read_checkpoint(path: PathLike) -> Contents:
     """The header and all the tensors of a file that `save_model` wrote."""
     header, tensors = read_weights(path)
     if not header:
@@ -111,7 +128,8 @@ def read_checkpoint(path: PathLike) -> tuple[Header, dict[str, Tensor]]:
     return header, tensors
 
 
-def read_weights(path: PathLike) -> tuple[Header, dict[str, Tensor]]:
+@torch_defaults()
+def read_weights(path: PathLike) -> Contents:
     """The same for safetensors or a state dict from `torch.save`, whatever its suffix. The header may be empty."""
     if not Path(path).is_file():
         raise InputError(
@@ -127,28 +145,42 @@ def read_weights(path: PathLike) -> tuple[Header, dict[str, Tensor]]:
     try:
         with safe_open(path, "pt") as stored:
             text = (stored.metadata() or {}).get("pyfuse")
-            header = json.loads(text) if text else {}
-            if text and header["format"] > FORMAT:
-                raise InputError(f"checkpoint format {header['format']} needs a newer pyfuse", subject=path)
-            if text and not isinstance(header["options"], dict):
-                raise TypeError("options must be a table")
-            return header, {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
-    except (SafetensorError, OSError) as error:
+            tensors = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
+    except (SafetensorError, OSError, RuntimeError) as error:
         raise InputError(f"not a readable safetensors file or state dict ({error})", subject=path) from error
-    except (KeyError, TypeError, json.JSONDecodeError) as error:
-        raise InputError("its pyfuse header is damaged", subject=path) from error
+    return _parse_header(text, path) if text else {}, tensors
+
+
+def _parse_header(text: str, path: PathLike) -> Header:
+    try:
+        header = parse_nested(json.loads, text)
+    except ValueError:
+        header = None
+    match header:
+        case {"format": int(number)} if number > FORMAT:
+            raise InputError(f"checkpoint format {number} needs a newer pyfuse", subject=path)
+        case {"format": int(), "options": dict()} if isinstance(header.get("architecture"), str | None):
+            return header
+    raise InputError("its pyfuse header is damaged", subject=path)
 
 
 def _read_state_dict(path: PathLike) -> dict[str, Tensor]:
     allowed = [kind for kind in _PLAIN_DATA if kind not in torch.serialization.get_safe_globals()]
     try:
+        with zipfile.ZipFile(path) as archive:
+            claimed, size = sum(entry.file_size for entry in archive.infolist()), Path(path).stat().st_size
+        if claimed > _MAX_COMPRESSION * size + 2**24:
+            raise InputError(f"claims to unpack to {claimed:,} bytes, from only {size:,}", subject=path)
         with Path(path).open("rb") as file, torch.serialization.safe_globals(allowed):
             state = torch.load(file, map_location="cpu", weights_only=True)
+    except InputError:
+        raise
     except Exception as error:  # a damaged pickle can raise anything
         cause = "is damaged, or holds objects that could run code"
         raise InputError(cause, subject=path, remedy="save only model.state_dict()") from error
-    while isinstance(state, Mapping) and (keys := [k for k in _NESTING_KEYS if isinstance(state.get(k), Mapping)]):
-        state = state[keys[0]]
+    for _ in range(MAX_NESTING):  # a pickled dict can hold itself
+        if isinstance(state, Mapping):
+            state = next((state[key] for key in _NESTING_KEYS if isinstance(state.get(key), Mapping)), state)
     if not isinstance(state, Mapping) or not all(isinstance(x, Tensor) for x in state.values()):
         raise InputError(f"holds no state dict, at its top or under {', '.join(_NESTING_KEYS)}", subject=path)
     return {str(name): x for name, x in state.items()}
@@ -173,22 +205,43 @@ def load_weights(model: nn.Module, path: PathLike) -> None:
 
 def assign_weights(model: nn.Module, header: Header, tensors: dict[str, Tensor]) -> None:
     """Loads what `read_weights` gave."""
+    state = _named_for(model, header, tensors)
+    masks = {name for name, x in model.named_buffers() if not nn.parameter.is_lazy(x) and x.isinf().any()}
+    with quoting_errors("the weights are not plain numbers"):
+        for name, x in state.items():
+            stored = x[tuple(slice(None if step else 1) for step in x.stride())]  # an expanded one can claim any size
+            if name not in masks and not stored.isfinite().all():
+                raise InputError(f"some weights of {name} are NaN or infinite")
+    _load_state(model, state)
+
+
+def check_fit(sketch: nn.Module, header: Header, tensors: dict[str, Tensor]) -> None:
+    """Raises what `assign_weights` would for names and shapes, given a model on the "meta" device."""
+    _load_state(sketch, {name: x.to("meta") for name, x in _named_for(sketch, header, tensors).items()})
+
+
+def _named_for(model: nn.Module, header: Header, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The model's tensors under its own names."""
     if header and not header.get("trained"):
         raise InputError("holds untrained weights, which would give a meaningless picture")
     architecture, options = origin_of(model)
     # Some options, such as BCMFIFuse's shrink, change the picture without changing any tensor's shape.
-    if architecture and architecture == header.get("architecture") and options | header["options"] != options:
+    same_kind = architecture and architecture == header.get("architecture")
+    if same_kind and without_folders(options | header["options"]) != without_folders(options):
         raise InputError(f"was saved with the options {header['options']}, but the model has {options}")
     names = {uncompiled_name(name): name for name in model.state_dict()}
     given = {uncompiled_name(name): x for name, x in tensors.items() if not name.startswith(TRAINER_PREFIX)}
     # Wrappers prefix every name: "module." for DDP, and an attribute's name for Lightning.
-    while names.keys().isdisjoint(given) and len({name.partition(".")[:2] for name in given if name}) == 1:
+    for _ in range(MAX_NESTING):
+        if not names.keys().isdisjoint(given) or len({name.partition(".")[:2] for name in given if name}) != 1:
+            break
         given = {name.partition(".")[2]: x for name, x in given.items()}
-    masks = {name for name, x in model.named_buffers() if not nn.parameter.is_lazy(x) and x.isinf().any()}
-    if broken := [name for name, x in given.items() if not x.isfinite().all() and names.get(name) not in masks]:
-        raise InputError(f"some weights of {broken[0]} are NaN or infinite")
+    return {names.get(name, name): x for name, x in given.items()}
+
+
+def _load_state(model: nn.Module, state: dict[str, Tensor]) -> None:
     with quoting_errors("the weights do not fit the model"):
-        missing, extra = model.load_state_dict({names.get(name, name): x for name, x in given.items()}, strict=False)
+        missing, extra = model.load_state_dict(state, strict=False)
     if missing or extra:
         example = f"lack {missing[0]}" if missing else f"also hold {extra[0]}"
         cause = f"the weights do not fit a {type(model).__name__}: they {example}"

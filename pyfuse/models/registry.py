@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pyfuse.errors import InputError, about
+from pyfuse.devices import torch_defaults
+from pyfuse.errors import InputError, PyfuseError, about
 from pyfuse.models import checkpoint
-from pyfuse.models.checkpoint import NAME_THE_NETWORK, Header, Origin, PathLike, record_origin
+from pyfuse.models.checkpoint import NAME_THE_NETWORK, Contents, Header, Origin, PathLike, record_origin
 from pyfuse.models.spec import ModelSpec, check_forward
 from pyfuse.user_code import import_object, split_reference
 
@@ -135,7 +136,7 @@ class PixelMax(nn.Module):
 
 
 def load_model(source: PathLike = "bcmfifuse", weights: PathLike | None = None) -> nn.Module:
-    """A model that is ready to fuse, on the CPU and in eval mode.
+    """A model that is ready to fuse: on the CPU, in float32 and in eval mode, whatever torch's defaults are.
 
     `source` is one of `list_models()`, a checkpoint's path, `"file.py:Class"`, `"package.module:factory"`, or a `.pt2`
     or `.onnx` file. `weights` is a checkpoint, a safetensors file or a state dict from `torch.save`. A network whose
@@ -158,7 +159,8 @@ def load_model(source: PathLike = "bcmfifuse", weights: PathLike | None = None) 
         if loader := _export_loader(source):
             if weights is not None:
                 raise InputError("an exported model holds its own weights", remedy="leave out {weights}")
-            return loader(Path(source)).eval()
+            with torch_defaults():
+                return loader(Path(source)).eval()
         factory, options, contents = _find(source)
         if weights is not None:
             header, _ = contents = checkpoint.read_weights(weights)
@@ -167,6 +169,9 @@ def load_model(source: PathLike = "bcmfifuse", weights: PathLike | None = None) 
             options = options | _accepted(factory, header.get("options", {}))
         if contents is None:
             return _build_without_weights(factory).eval()
+        if weights is not None or source not in SHIPPED:
+            with about(weights):
+                _check_claims(factory, options, contents)
         model = _build(factory, options)
         with about(weights):
             checkpoint.assign_weights(model, *contents)
@@ -185,8 +190,19 @@ def build_model(source: PathLike, options: Mapping[str, Any] | None = None) -> n
     with about(source):
         if _export_loader(source):
             raise InputError("an exported model cannot be trained", remedy="name its code or a checkpoint")
-        factory, stored, _ = (ARCHITECTURES[source], {}, None) if source in ARCHITECTURES else _find(source)
+        factory, stored, contents = _find_untrained(source)
+        if contents:  # its tensors vouch for its options, whether or not they were trained
+            _check_claims(factory, stored, ({}, contents[1]))
         return _build(factory, stored | dict(options or {}))
+
+
+def check_weights(source: PathLike, options: dict[str, Any], path: Path) -> None:
+    """Refuses a file that would not fit `build_model(source, options)`, before that takes any memory."""
+    if not _export_loader(source):
+        with about(source):
+            factory, stored, _ = _find_untrained(source)
+        with about(path):
+            _check_claims(factory, stored | options, checkpoint.read_weights(path))
 
 
 def resolve_model(model: ModelSource, weights: PathLike | None, device: torch.device) -> nn.Module:
@@ -215,7 +231,7 @@ def _export_loader(source: PathLike) -> Callable[[Path], nn.Module] | None:
     return EXPORT_LOADERS.get(Path(source).suffix.lower()) if Path(source).is_file() else None
 
 
-def _find(source: PathLike) -> tuple[Factory, dict[str, Any], tuple[Header, dict[str, Tensor]] | None]:
+def _find(source: PathLike) -> tuple[Factory, dict[str, Any], Contents | None]:
     """What builds the model, its options, and its checkpoint's contents if it has one."""
     if source not in SHIPPED and source in ARCHITECTURES:
         return ARCHITECTURES[str(source)], {}, None
@@ -236,6 +252,27 @@ def _find(source: PathLike) -> tuple[Factory, dict[str, Any], tuple[Header, dict
     return ARCHITECTURES[header["architecture"]], header["options"], (header, tensors)
 
 
+def _find_untrained(source: PathLike) -> tuple[Factory, dict[str, Any], Contents | None]:
+    return (ARCHITECTURES[str(source)], {}, None) if source in ARCHITECTURES else _find(source)
+
+
+def _check_claims(factory: Factory, options: dict[str, Any], contents: Contents) -> None:
+    """A header's options can ask for gigabytes, so the tensors are first tried on a model that has only shapes."""
+    defaults = {name: x.default for name, x in inspect.signature(factory).parameters.items()}
+    if defaults | options == defaults:
+        return
+    try:
+        with torch_defaults(), torch.device("meta"), warnings.catch_warnings(action="ignore"):
+            sketch = factory(**options)
+    except Exception:  # it may need real values; any other fault comes up again when it is built
+        return
+    # Only a lack of numbers is judged here, since a module may adapt names and shapes as it loads.
+    parameters = sketch.parameters() if isinstance(sketch, nn.Module) else ()
+    stored = (x for name, x in contents[1].items() if not name.startswith(checkpoint.TRAINER_PREFIX))
+    if sum(x.numel() for x in parameters if not nn.parameter.is_lazy(x)) > sum(map(Tensor.numel, stored)):
+        checkpoint.check_fit(sketch, *contents)
+
+
 def _described(header: Header) -> str:
     architecture = header.get("architecture")
     return f"the architecture {architecture!r}" if architecture else f"a module of class {header.get('class')}"
@@ -248,10 +285,15 @@ def _accepted(factory: Factory, options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if takes_any or name in parameters}
 
 
+@torch_defaults()
 def _build(factory: Factory, options: dict[str, Any]) -> nn.Module:
     try:
         model = factory(**options)
-    except TypeError as error:
+    except PyfuseError:
+        raise
+    except Exception as error:
+        if not options and not isinstance(error, TypeError):  # then the fault is the code's, and its traceback helps
+            raise
         raise InputError(f"cannot be built with {options or 'no arguments'} ({error})") from error
     if not isinstance(model, nn.Module):
         raise InputError(f"gave a {type(model).__name__}, not an nn.Module")

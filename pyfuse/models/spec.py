@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from pyfuse.errors import InputError
 from pyfuse.ops.checks import check_map, check_shape
-from pyfuse.torch_private import unwrap
+from pyfuse.torch_private import own_modules, unwrap
 
 MAX_WIDTH = 512
 INFRARED_WORDS, VISIBLE_WORDS = {"ir", "inf", "infrared", "thermal"}, {"vi", "vis", "visible", "rgb"}
@@ -84,6 +84,11 @@ def spec_of(model: nn.Module) -> ModelSpec:
     ):
         return ModelSpec(spec.channels)
     return spec
+
+
+def has_added_layers(model: nn.Module, own: set[str]) -> bool:
+    """Whether a subclass holds layers besides its network's `own`. How far they see is unknown, so it has no halo."""
+    return not own.issuperset(own_modules(model))
 
 
 def split_output(output: object) -> tuple[Tensor, tuple[Any, ...]]:

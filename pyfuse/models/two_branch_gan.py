@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from pyfuse.errors import InputError
 from pyfuse.models.checkpoint import record_random_weights
 from pyfuse.models.registry import register_model
-from pyfuse.models.spec import MAX_WIDTH, ModelSpec, check_count, check_sources
+from pyfuse.models.spec import MAX_WIDTH, ModelSpec, check_count, check_sources, has_added_layers
 from pyfuse.nn import Conv3x3, ConvNorm
 from pyfuse.nn.conv import unit_tanh
 from pyfuse.ops.checks import check_map
@@ -61,8 +61,9 @@ class TwoBranchGenerator(nn.Module):
     @property
     def fusion_spec(self) -> ModelSpec:
         """Its channels, its memory, and a halo of one pixel for each layer in a path."""
-        layers = len(self.vi_branch) + len(self.decoder) + 1
-        return ModelSpec(self.channels, layers, 1, 4 * self.width + 4 * self.channels)
+        added = has_added_layers(self, {"head", "ir_branch", "vi_branch", "decoder"})
+        halo = None if added else len(self.vi_branch) + len(self.decoder) + 1
+        return ModelSpec(self.channels, halo, 1, 4 * self.width + 4 * self.channels)
 
     def _encode(self, ir: Tensor, vi: Tensor) -> tuple[Tensor, Tensor | None]:
         if self.ir_branch is None:

@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import zipfile
 from argparse import Namespace
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from torch import nn
 
 import pyfuse
 from pyfuse.errors import InputError
-from pyfuse.models import BCMFIFuse, TwoBranchGenerator, load_model, load_weights, save_model
+from pyfuse.models import BCMFIFuse, TwoBranchGenerator, build_model, load_model, load_weights, save_model
 from pyfuse.models.checkpoint import origin_of, read_checkpoint
 
 
@@ -46,6 +47,8 @@ def test_a_saved_model_comes_back_whole(tmp_path, make):
         (lambda header, tensors: tensors["head.bias"].fill_(torch.nan), "NaN"),
         (lambda header, tensors: header.clear(), "header is damaged"),
         (lambda header, tensors: header.update(options=[]), "header is damaged"),
+        (lambda header, tensors: header.update(architecture=[]), "header is damaged"),
+        (lambda header, tensors: header.update(notes=json.loads("[" * 99 + "]" * 99)), "header is damaged"),
         (lambda header, tensors: header["options"].update(colour=1), "cannot be built with"),
     ],
 )
@@ -135,6 +138,8 @@ class MakesAFolder:
         ({}, "they lack weight"),
         ({"weight": torch.ones(1), "bias": torch.ones(1)}, "also hold bias"),
         ({"weight": torch.ones(2)}, "size mismatch for weight"),
+        ({"weight": torch.ones(1).expand(10**6, 10**6)}, "size mismatch for weight"),
+        ({"weight": torch.ones(1, device="meta")}, "not plain numbers"),
         ({"weight": torch.tensor([torch.inf])}, "weight are NaN or infinite"),
         (b"", "not a readable"),
         (b"PK\x03\x04 cut short", "is damaged"),
@@ -157,3 +162,51 @@ def test_weights_saved_under_other_options_are_refused_though_their_shapes_fit(t
     save_model(trained(BCMFIFuse(2, 1, shrink=2)), tmp_path / "m.safetensors")
     with pytest.raises(InputError, match="saved with the options"):
         load_weights(BCMFIFuse(2, 1, shrink=4), tmp_path / "m.safetensors")
+
+
+@pytest.mark.parametrize("route", ["checkpoint", "weights", "build", "init"])
+def test_a_width_that_the_tensors_lack_is_never_allocated(route, tmp_path):
+    save_model(trained(BCMFIFuse(2, 1)), path := tmp_path / "m.safetensors")
+    header, tensors = read_checkpoint(path)
+    header["options"].update(width=512, depth=3)
+    save_file(tensors, path := tmp_path / "wide.safetensors", {"pyfuse": json.dumps(header)})
+    routes = {
+        "checkpoint": lambda: load_model(path),
+        "weights": lambda: load_model("bcmfifuse", path),
+        "build": lambda: build_model(path),
+        "init": lambda: pyfuse.train([(torch.rand(64, 64),) * 2], output=tmp_path / "run", init=path, device="cpu"),
+    }
+    devices = set()
+    with (
+        nn.modules.module.register_module_parameter_registration_hook(lambda _, name, x: devices.add(x.device.type)),
+        pytest.raises(InputError, match=r"wide\.safetensors: the weights do not fit"),
+    ):
+        routes[route]()
+    assert devices == {"meta"}
+
+
+def test_a_state_dict_that_holds_itself_or_unpacks_hugely_is_refused(tmp_path):
+    state = {}
+    state["model"] = state
+    torch.save(state, tmp_path / "w.pt")
+    with pytest.raises(InputError, match="holds no state dict"):
+        load_weights(nn.PReLU(), tmp_path / "w.pt")
+    with zipfile.ZipFile(tmp_path / "w.pt", "a", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("w/data/0", bytes(2**25))
+    with pytest.raises(InputError, match="claims to unpack to 33,"):
+        load_weights(nn.PReLU(), tmp_path / "w.pt")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_torchs_defaults_do_not_change_a_model(dtype):
+    def states():
+        torch.manual_seed(0)
+        return [model.state_dict() for model in (load_model("two-branch-gan"), build_model("bcmfifuse", {"width": 2}))]
+
+    try:
+        torch.set_default_dtype(dtype)
+        with torch.device("meta"):
+            odd = states()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(odd, states(), rtol=0, atol=0)

@@ -295,3 +295,11 @@ def test_a_class_or_a_folder_in_place_of_a_file_is_named():
         load_model(nn.Identity)
     with pytest.raises(InputError, match="is a folder"):
         load_model("bcmfifuse", ".")
+
+
+@pytest.mark.parametrize("name", ["bcmfifuse", "two-branch-gan"])
+def test_a_network_with_added_layers_is_not_tiled_by_the_old_halo(name):
+    model = load_model(name)
+    assert spec_of(model).halo
+    model.refine = nn.Conv2d(1, 1, 9, padding=4)
+    assert spec_of(model).halo is None
