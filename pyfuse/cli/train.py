@@ -1,6 +1,5 @@
 """`pyfuse train`."""
 
-import sys
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any
@@ -56,18 +55,16 @@ def train(
     for change in (*changes, flags | pair.given()):
         settings = overlaid(settings, checked(change))
     settings |= {"model": model, "loss": loss, "config": config}
-    training.train(data, vi, output=output, report=_say_at_once, progress=progress_bar(), **settings)
+    training.train(data, vi, output=output, report=say, progress=progress_bar(), **settings)
 
 
 def _parsed(assignment: str) -> dict[str, Any]:
+    from pyfuse.io.text import parse_nested
+
+    subject = f"--set {assignment[:80]}"
     try:
-        return tomllib.loads(assignment)
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(
-            "expected KEY=VALUE in TOML, where text takes quotes", subject=f"--set {assignment}"
-        ) from error
-
-
-def _say_at_once(line: str) -> None:
-    say(line)
-    sys.stdout.flush()  # a job's log file would otherwise lag by hours
+        return parse_nested(tomllib.loads, assignment)
+    except InputError as error:
+        raise InputError(error.note.cause, subject=subject) from None
+    except ValueError as error:
+        raise InputError("expected KEY=VALUE in TOML, where text takes quotes", subject=subject) from error

@@ -1,6 +1,7 @@
 """A run's settings: a preset, then a TOML file, then overrides."""
 
 import inspect
+import json
 import os
 import tomllib
 from collections.abc import Collection
@@ -14,16 +15,19 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, T
 from pyfuse.alignment import PairOptions
 from pyfuse.errors import InputError, about
 from pyfuse.io.picture import MAX_MEGAPIXELS
-from pyfuse.io.text import read_text
+from pyfuse.io.text import parse_nested, read_text, without_folders
 from pyfuse.models.registry import ARCHITECTURES
 from pyfuse.training.augment import AUGMENTATIONS
 from pyfuse.training.terms import IMAGE_TERMS, MODEL_TERMS
 
 Settings = dict[str, Any]
-Count = Annotated[int, Field(ge=0)]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Positive = Annotated[int, Field(gt=0, lt=2**31)]
+Length = Annotated[int, Field(ge=0, lt=2**63)]
 Amount = Annotated[float, Field(ge=0)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 
+_MAX_FILE_BYTES = 1 << 20
 # A resumed run may change these. The pairs' checksums notice any effect of the pair options.
 _PAIR_OPTIONS = {field.name for field in fields(PairOptions)}
 _OPERATIONAL = {"preset", "device", "cache_mb", "workers", "log_every", "save_every", "tensorboard", *_PAIR_OPTIONS}
@@ -40,25 +44,25 @@ class Config(BaseModel):
     init: str = ""
     weights: dict[str, Amount] = {}
     discriminator: Literal["both", "visible"] = "both"
-    discriminator_steps: PositiveInt = 1
+    discriminator_steps: Positive = 1
 
     resize: Count = 0
     crop: Count = 64
     stride: Count = 0
     zoom: Probability = 0.0
     augment: dict[str, Probability] = {}
-    validation_pairs: Count = 16
+    validation_pairs: Annotated[int, Field(ge=0)] = 16
 
-    steps: Count = 1500
-    epochs: Count = 0
-    batch: PositiveInt = 8
-    accumulate: PositiveInt = 1
+    steps: Length = 1500
+    epochs: Length = 0
+    batch: Positive = 8
+    accumulate: Positive = 1
     optimiser: Literal["adam", "soap"] = "adam"
     learning_rate: PositiveFloat = 2e-3
     schedule: Literal["one-cycle", "constant"] = "one-cycle"
     clip: Amount = 1.0
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
-    seed: Count = 0
+    seed: Annotated[int, Field(ge=0)] = 0
     validate_every: PositiveInt = 250
 
     window: Annotated[tuple[float, ...], Field(strict=False)] | None = None
@@ -73,7 +77,7 @@ class Config(BaseModel):
 
     device: str = "auto"
     cache_mb: Amount = 2048
-    workers: PositiveInt = 4
+    workers: Annotated[int, Field(gt=0, le=1024)] = 4
     log_every: PositiveInt = 10
     save_every: PositiveInt = 250
     tensorboard: bool = True
@@ -82,14 +86,19 @@ class Config(BaseModel):
     """The settings that the user chose, as opposed to the preset."""
 
     def recipe(self) -> Settings:
-        """The settings that decide the weights."""
-        return self.model_dump(exclude={"given", *_OPERATIONAL})
+        """The settings that decide the weights, as a run's files hold them."""
+        return shareable(self.model_dump(exclude={"given", *_OPERATIONAL}))
 
     def pair_options(self) -> PairOptions:
         return PairOptions(**{name: getattr(self, name) for name in _PAIR_OPTIONS})
 
 
 SETTINGS = [name for name in Config.model_fields if name != "given"]
+
+
+def shareable(recipe: Settings) -> Settings:
+    """Without folders, which can bear the user's name. A checksum tells one file of first weights from another."""
+    return without_folders(recipe) | {"init": Path(str(recipe["init"])).name}
 
 
 def overlaid(base: Settings, changes: Settings) -> Settings:
@@ -230,16 +239,23 @@ def checked(settings: Settings) -> Settings:
 def _read(path: Path) -> Settings:
     with about(path):
         try:
-            return checked(tomllib.loads(read_text(path)))
+            if path.stat().st_size > _MAX_FILE_BYTES:
+                raise InputError(f"is over {_MAX_FILE_BYTES >> 20} MB, which is too large for settings")
+            settings = parse_nested(tomllib.loads, read_text(path))
         except OSError as error:
             raise InputError(str(error.strerror)) from error
         except UnicodeDecodeError as error:
             raise InputError("not UTF-8 text, as TOML must be", remedy="save it as UTF-8") from error
-        except tomllib.TOMLDecodeError as error:
+        except ValueError as error:  # also for an integer of thousands of digits
             raise InputError(str(error)) from error
+        return checked(settings)
 
 
 def _check_together(config: Config, own_model: bool, own_loss: bool) -> None:
+    try:
+        json.dumps(config.options)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"a checkpoint holds them as JSON ({error})", subject="options") from error
     if config.architecture or "architecture" in config.given:
         _check_name("architecture", config.architecture, ARCHITECTURES)
     if config.architecture in MODEL_TERMS:  # the options of other models are checked as they are built

@@ -33,6 +33,8 @@ class Split(NamedTuple):
     validation: Sequence[Pair | Item]
     problems: Sequence[str] = ()
     """The files that were left out, and why."""
+    passed_over: Sequence[str] = ()
+    """The other files and folders that may hold pictures."""
 
 
 def split_data(data: Any, vi: str | os.PathLike[str] | None, validation: Any, config: Config) -> Split:
@@ -85,7 +87,7 @@ def _split(found: Pairing, held_out: list[Pair], validation_pairs: int) -> Split
     if not held_out:
         held_out = hold_out(training, validation_pairs)
         training = sorted(set(training) - set(held_out))
-    return Split(training, _spread(held_out, validation_pairs), found.problems)
+    return Split(training, _spread(held_out, validation_pairs), found.problems, found.passed_over)
 
 
 def hold_out(pairs: list[Pair], wanted: int) -> list[Pair]:

@@ -45,7 +45,16 @@ def fingerprint(things: dict[str, Any]) -> dict[str, str]:
         for name, thing in things.items():
             walk.visit(name, thing)
         if known == (len(walk.read), len(walk.called), len(walk.written)):
-            return walk.facts
+            return without_paths(walk.facts)
+
+
+def without_paths(facts: dict[str, str]) -> dict[str, str]:
+    """The facts with a checksum in place of any text that may hold a path or an address, and so the user's name."""
+
+    def hidden(text: str) -> str:
+        return f"(checksum {_checksum(text)})" if "/" in text or "\\" in text else text
+
+    return {hidden(name): hidden(text) for name, text in facts.items()}
 
 
 class _Walk:

@@ -2,11 +2,11 @@
 
 import math
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,8 +16,11 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from pyfuse.distributed import Cluster
 from pyfuse.errors import InputError
+from pyfuse.inference.forward import check_output, sample_sources, summarise
+from pyfuse.io.fused import FlatFusion, ImplausibleFusion
 from pyfuse.models import save_model, spec_of
 from pyfuse.models.checkpoint import TRAINER_PREFIX
+from pyfuse.training.augment import Batch
 from pyfuse.training.config import Config
 from pyfuse.training.repeatable import seed_global_generators
 from pyfuse.training.sampler import Place, Sampler
@@ -28,6 +31,15 @@ from pyfuse.training.updater import NonFiniteError, Updater, check_finite
 
 _SHOWN_PAIRS = 4
 _SHOWN_WIDTH = 400
+
+
+class Validation(NamedTuple):
+    values: dict[str, float]
+    """The mean loss and terms."""
+    samples: np.ndarray
+    """A uint8 RGB sheet, with rows of infrared, visible and fused."""
+    fault: ImplausibleFusion | None
+    """Why the pictures are no fusions on 0-1, if they are not."""
 
 
 class Learner:
@@ -41,6 +53,7 @@ class Learner:
         self.step, self.seconds = 0, 0.0
         self.best: float | None = None
         """The lowest validation loss so far."""
+        self.best_step: int | None = None
         self.steps = config.steps or math.ceil(
             config.epochs * sampler.epoch_size / (config.batch * self._batches_per_update)
         )
@@ -65,12 +78,12 @@ class Learner:
                 yield {"loss": self._total(terms), **logged, **more}
 
     @torch.no_grad()
-    def validate(self, indices: range) -> tuple[dict[str, float], np.ndarray]:
-        """The mean loss and terms on whole pairs, and a uint8 RGB sheet with rows of infrared, visible and fused."""
+    def validate(self, indices: range) -> Validation:
+        """Scores whole pairs."""
         shown = indices[:: -(-len(indices) // _SHOWN_PAIRS)]
         # A user's model may need sides that its stride divides.
         stride = 1 if self.config.architecture in MODEL_TERMS else spec_of(self._objective.model).stride
-        scores, rows = [], []
+        scores, rows, summaries = [], [], []
         with ExitStack() as undo:
             set_training(self._objective, False, undo)
             for index in indices:
@@ -80,23 +93,38 @@ class Learner:
                 batch = unpack(planes[None, :, :height, :width].copy(), table[None], self._device)
                 fused, terms = self._objective.score(batch)
                 scores.append(terms)
+                summaries.append(_summary(fused, batch))
                 if index in shown:
                     rows.append(torch.cat([_thumbnail(image) for image in (batch.ir, batch.vi, fused)], 1))
         means = {name: torch.stack([score[name] for score in scores]).mean().item() for name in scores[0]}
         check_finite(means, "term in validation")
-        return {"loss": self._total(means), **means}, torch.cat(rows).clamp(0, 1).mul(255).round().byte().numpy()
+        samples = torch.cat(rows).clamp(0, 1).mul(255).round().byte().numpy()
+        return Validation({"loss": self._total(means), **means}, samples, _fault(summaries))
 
-    def save(self, path: Path, resumable: bool) -> None:
+    @torch.no_grad()
+    def fault(self) -> ImplausibleFusion | None:
+        """The same as a validation's, from the first batch of crops, which every run has."""
+        _, planes, tables = self._sampler[Place(0, 0)]
+        batch = unpack(planes, tables, self._device)
+        with ExitStack() as undo:
+            set_training(self._objective, False, undo)
+            return _fault(_summary(self._objective.fuse(batch)[0], batch).cpu().split(1))
+
+    def save(self, path: Path, resumable: bool, run: str | None) -> None:
         tensors, layout = self._packed()
         for name, x in tensors.items():
             if name not in self._masks and not x.isfinite().all():
                 raise NonFiniteError(f"{name.partition('/')[2]} is not finite")
-        notes = {"step": self.step, "settings": self.config.recipe(), "seconds": self.seconds}
-        own = {"best_validation_loss": self.best, "optimisers": layout} if resumable else {"validation_loss": self.best}
+        notes = {"run": run, "step": self.step, "settings": self.config.recipe(), "seconds": self.seconds}
+        state = {"best_validation_loss": self.best, "best_step": self.best_step, "optimisers": layout}
+        own = state if resumable else {"validation_loss": self.best}
         save_model(self._objective.model, path, notes | own, tensors if resumable else None)
 
     def restore(self, notes: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-        self.step, self.seconds, self.best = notes["step"], notes["seconds"], notes["best_validation_loss"]
+        self.step, self.seconds, best = notes["step"], float(notes["seconds"]), notes["best_validation_loss"]
+        self.best, self.best_step = None if best is None else float(best), notes.get("best_step")
+        if not 0 < self.step <= self.steps:
+            raise ValueError(f"step {self.step} of {self.steps}")
         tensors = _under(TRAINER_PREFIX, tensors)
         for index, updater in enumerate(self._updaters):
             updater.objective.load_state_dict(_under(f"{index}/networks/", tensors))
@@ -144,6 +172,23 @@ def set_training(network: nn.Module, training: bool, undo: ExitStack) -> None:
     for module in network.modules():
         undo.callback(setattr, module, "training", module.training)
     network.train(training)
+
+
+def _summary(fused: Tensor, batch: Batch) -> Tensor:
+    return summarise(fused.float(), sample_sources(batch.ir, batch.vi))
+
+
+def _fault(summaries: Sequence[Tensor]) -> ImplausibleFusion | None:
+    """Why `fuse` would refuse these pictures: one is in another range, or most are flat."""
+    flat = []
+    for summary in summaries:
+        try:
+            check_output(summary)
+        except FlatFusion as error:
+            flat.append(error)
+        except ImplausibleFusion as error:
+            return error
+    return flat[0] if 2 * len(flat) > len(summaries) else None
 
 
 def _thumbnail(image: Tensor) -> Tensor:

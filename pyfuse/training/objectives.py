@@ -7,6 +7,7 @@ unweighted, and a step makes `repeats` updates of it.
 import inspect
 import re
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pyfuse.devices import upload
+from pyfuse.devices import torch_defaults, upload
 from pyfuse.errors import InputError
+from pyfuse.inference.forward import forward
 from pyfuse.losses import adversarial_loss, discriminator_loss, reconstruction_loss, triplet_loss
 from pyfuse.metrics.perceptual import SMALLEST_VIF_SIDE
 from pyfuse.models import BCMFIFuse, Discriminator, TwoBranchGenerator, spec_of, split_output
@@ -118,12 +120,20 @@ class FusionObjective(nn.Module):
             terms["adversarial"] = self._adversarial_term(fused, batch, seed)
         return {name: terms[name] for name in self.weights}
 
-    def score(self, batch: Batch) -> tuple[Tensor, Terms]:
-        """The fused images, and the terms that validation reports."""
-        fused, features = split_output(self.model(*_inputs(self.model, batch)))
+    def fuse(self, batch: Batch) -> tuple[Tensor, tuple[Any, ...]]:
+        """The fused images and the model's features. Validation's whole pictures run on tiles if memory needs it."""
+        inputs = _inputs(self.model, batch)
+        if not self.training and not self._features and (spec := spec_of(self.model)).halo is not None:
+            return forward(self.model, spec, *inputs, None, False), ()
+        fused, features = split_output(self.model(*inputs))
         if fused.shape != batch.vi.shape:
             cause = f"the model returned {tuple(fused.shape)} for visible images of {tuple(batch.vi.shape)}"
             raise InputError(cause, remedy="they must agree, and fusion_spec = ModelSpec(channels=3) asks for RGB")
+        return (fused if inputs[0].dtype == batch.ir.dtype else fused.float()), features
+
+    def score(self, batch: Batch) -> tuple[Tensor, Terms]:
+        """The fused images, and the terms that validation reports."""
+        fused, features = self.fuse(batch)
         if not self.loss:
             return fused, image_terms(self.weights, fused, batch)
         wanted = self._features
@@ -140,11 +150,18 @@ class FusionObjective(nn.Module):
         return fused, terms | image_terms(filter(self.weights.get, others), fused, batch)
 
 
+def mixed_precision(config: Config, device: torch.device) -> AbstractContextManager[Any]:
+    precision = config.precision
+    return nullcontext() if precision == "float32" else torch.autocast(device.type, getattr(torch, precision))
+
+
 def _inputs(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
-    """A user's model gets copies: it may write over them, as in `ir -= 0.5`, and the loss needs them as they were."""
+    """A user's model gets copies in its own type. It may write over them, as in `ir -= 0.5`, before the loss runs."""
     if type(model) in (BCMFIFuse, TwoBranchGenerator):
         return batch.ir, batch.vi
-    return batch.ir.clone(), batch.vi.clone()
+    dtypes = {x.dtype for x in model.parameters() if x.is_floating_point()}
+    dtype = dtypes.pop() if len(dtypes) == 1 else batch.ir.dtype
+    return batch.ir.to(dtype, copy=True), batch.vi.to(dtype, copy=True)
 
 
 def _in_float32(features: Any) -> Any:
@@ -195,6 +212,7 @@ def _checked_terms(result: Any) -> Terms:
     return {name: term.float().reshape(()) for name, term in terms.items()}
 
 
+@torch_defaults()
 def objectives_for(model: nn.Module, loss: Loss | None, config: Config) -> list[Any]:
     """In the order of their updates within a step. The model's own comes last. New networks draw from torch's seed."""
     discriminator = DiscriminatorObjective(model, config) if loss is None and "adversarial" in config.weights else None

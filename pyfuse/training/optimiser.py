@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import CosineAnnealingLR, LRScheduler, OneCycleLR, PolynomialLR
 
 from pyfuse.errors import InputError
 from pyfuse.training.config import Config
@@ -79,6 +79,15 @@ def make_optimisation(
     cycles = scheduler is None and config.schedule == "one-cycle" and (follows_recipe or "schedule" in config.given)
     rates = [group["lr"] for group in groups] if cycles else []
     return Optimisation(_trained_parameters(objective, optimiser, undo), optimiser, scheduler, rates)
+
+
+def check_schedule(scheduler: Any, steps: int) -> None:
+    """Refuses a schedule that ends early. Its rate would then climb again or stay at 0, or its `step` would raise."""
+    for kind, name in ((CosineAnnealingLR, "T_max"), (OneCycleLR, "total_steps"), (PolynomialLR, "total_iters")):
+        if type(scheduler) is kind and (length := getattr(scheduler, name)) < steps - (kind is not OneCycleLR):
+            cause = f"ends at {name} = {length}, but the run has {steps} steps"
+            remedy = "it counts updates, not epochs; for cycles, use CosineAnnealingWarmRestarts"
+            raise InputError(cause, subject="scheduler", remedy=remedy)
 
 
 def _move(objective: nn.Module, optimiser: Any, device: torch.device) -> None:

@@ -25,9 +25,17 @@ def seed_global_generators(seed: tuple[int, ...], device: torch.device = CPU) ->
 
 @contextmanager
 def repeatable(device: torch.device) -> Iterator[None]:
-    """Makes a GPU add in a fixed order, or a resumed run would drift. The caller's random sequences return after it."""
+    """Makes a GPU add in a fixed order, and new tensors float32 on the CPU, or a resumed run would drift.
+
+    The caller's defaults and random sequences return after it.
+    """
     backend = torch.get_device_module(device)
     with ExitStack() as undo:
+        if torch.get_default_dtype() != torch.float32:
+            undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(torch.float32)
+        if torch.get_default_device() != CPU:  # only then, since it slows every call of torch's
+            undo.enter_context(CPU)
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
         undo.callback(torch.set_rng_state, torch.get_rng_state())

@@ -2,8 +2,10 @@
 
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +17,10 @@ from torch import Tensor
 from pyfuse.alignment import read_overlap
 from pyfuse.devices import upload
 from pyfuse.errors import InputError
-from pyfuse.io import Pair, Picture, luma
-from pyfuse.io.picture import to_unit
+from pyfuse.io import Pair, Picture, load_picture, luma
+from pyfuse.io.picture import is_unit_range, to_unit
+from pyfuse.io.read import series_window
+from pyfuse.io.text import without_folders
 from pyfuse.losses import saliency
 from pyfuse.training.augment import Batch
 from pyfuse.training.config import Config
@@ -32,13 +36,23 @@ class PairStore:
 
     It reads every file once at the start, so that a bad one stops the run then and not hours later. Files beyond
     `cache_mb`, and a Dataset's items, are read again at each use. The checksum of an item is None if it has random
-    numbers that the run's seed does not decide.
+    numbers that the run's seed does not decide. `earlier` are the checksums of a run that release 0.1.0 began.
     """
 
-    def __init__(self, split: Split, channels: int, config: Config, on_read: Callable[[], object]) -> None:
+    def __init__(
+        self,
+        split: Split,
+        channels: int,
+        config: Config,
+        on_read: Callable[[], object],
+        earlier: Mapping[str, Any] | None = None,
+    ) -> None:
         self.pairs, self.training = [*split.training, *split.validation], len(split.training)
         self.from_files = isinstance(self.pairs[0], Pair)
-        self._channels, self._resize, self._options = channels, config.resize, config.pair_options()
+        self._channels, self._resize, self._earlier = channels, config.resize, earlier or {}
+        options = config.pair_options()
+        window = series_window(options.window, map(_sources, self.pairs), options.load)
+        self._options = replace(options, window=window)
         self.sizes: dict[int, tuple[int, ...]] = {}
         self.checksums: dict[int, int | None] = {}
         self._tables: dict[int, np.ndarray] = {}
@@ -75,7 +89,7 @@ class PairStore:
         record: dict[str, dict[str, int | None]] = {"training": {}, "validation": {}}
         for index, checksum in self.checksums.items():
             record["training" if index < self.training else "validation"][self.pairs[index].name] = checksum
-        return record
+        return without_folders(record)
 
     def subject(self, index: int) -> str | Path:
         """What errors call a pair."""
@@ -84,9 +98,16 @@ class PairStore:
 
     def _read(self, index: int) -> np.ndarray:
         pair = self.pairs[index]
-        ir_source, vi_source = (pair.ir, pair.vi) if isinstance(pair, Pair) else _sources(pair)
-        overlap = read_overlap(ir_source, vi_source, self._options)
-        ir, vi = overlap.pair.ir[overlap.box], overlap.pair.vi[overlap.box]
+        if isinstance(pair, Pair) and pair.name in self._earlier:
+            with suppress(ValueError):  # as it would have refused this pair
+                planes = self._planes(*_read_as_stored(pair, self._options.max_megapixels))
+                if zlib.crc32(planes.data) == self._earlier[pair.name]:
+                    return planes
+        ir, vi = _sources(pair)
+        overlap = read_overlap(ir, vi, self._options)
+        return self._planes(overlap.pair.ir[overlap.box], overlap.pair.vi[overlap.box])
+
+    def _planes(self, ir: np.ndarray, vi: np.ndarray) -> np.ndarray:
         vi = to_unit(vi).clip(0, 1)
         if vi.ndim == 3 and self._channels == 1:
             vi = luma(vi)
@@ -100,8 +121,28 @@ class PairStore:
         return self._read(index)
 
 
-def _sources(item: Item) -> list[Any]:
-    """A Dataset's `(ir, vi)` in a form that `load_pair` takes. Arrays and tensors may have their channels first."""
+def _read_as_stored(pair: Pair, max_megapixels: float) -> tuple[np.ndarray, np.ndarray]:
+    """A pair as release 0.1.0 trained on it: whole, and blind to alpha, profiles, fills, depths and coordinates."""
+
+    def colours(pixels: np.ndarray) -> np.ndarray:
+        channels = np.atleast_3d(pixels)[..., :3]
+        return channels[..., 0] if channels.shape[2] < 3 or not np.ptp(channels, axis=2).any() else channels
+
+    ir, vi = (load_picture(getattr(pair, side), side, max_megapixels=max_megapixels) for side in ("ir", "vi"))
+    heat, white = colours(ir.pixels), 255 if ir.pixels.dtype == np.uint8 else None
+    if pair.ir.suffix.lower() == ".pgm" and ir.full_scale:  # Pillow stretches its samples
+        heat = np.asarray(Image.open(pair.ir))
+    heat = luma(heat.astype(np.float32)) if heat.ndim == 3 else heat
+    heat = heat if ir.valid is None else np.where(ir.valid, heat, np.float32(np.nan))
+    if ir.pixels.dtype.kind == "f" and is_unit_range(np.nanmin(heat), np.nanmax(heat)):
+        white = 1
+    return Picture(heat, white=white).scaled(), colours(vi.pixels)
+
+
+def _sources(item: Pair | Item) -> Any:
+    """`(ir, vi)` in a form that `load_pair` takes. A Dataset's arrays and tensors may have their channels first."""
+    if isinstance(item, Pair):
+        return item.ir, item.vi
     pair = item.dataset[item.position]
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise InputError("must be a pair (ir, vi), and nothing more", subject=item.name)

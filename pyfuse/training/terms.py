@@ -5,13 +5,13 @@ would outweigh all the dark ones.
 """
 
 from collections.abc import Callable, Iterable
-from functools import lru_cache
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from pyfuse import losses
+from pyfuse.devices import cache_tensors
 from pyfuse.losses import detail_loss
 from pyfuse.metrics.perceptual import VIF_WINDOWS
 from pyfuse.ops.filters import along
@@ -118,7 +118,7 @@ def _means(images: Tensor, side: int, stride: int = 1) -> Tensor:
     return down @ images @ across.T
 
 
-@lru_cache(maxsize=64)
+@cache_tensors
 def _window_rows(length: int, side: int, device: torch.device) -> Tensor:
     return along(torch.eye(length, device=device), VIF_WINDOWS[side], 0)
 

@@ -4,6 +4,7 @@ import inspect
 import os
 import shlex
 import time
+import warnings
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -23,21 +24,25 @@ from torch.utils.data import Dataset
 from pyfuse.alignment import Warp
 from pyfuse.devices import choose_device
 from pyfuse.distributed import Cluster, join_cluster
-from pyfuse.errors import InputError
-from pyfuse.io import Pairing
+from pyfuse.errors import InputError, Note
+from pyfuse.io import OutputGuard, Pairing
+from pyfuse.io.fused import FlatFusion, ImplausibleFusion
+from pyfuse.io.text import without_folders
 from pyfuse.models import ModelSource, build_model, load_weights, spec_of
-from pyfuse.models.checkpoint import origin_of, read_weights
-from pyfuse.models.registry import EXPORT_LOADERS, SHIPPED, shipped_path
+from pyfuse.models.checkpoint import origin_of, quoting_errors, read_weights
+from pyfuse.models.registry import EXPORT_LOADERS, SHIPPED, check_weights, shipped_path
 from pyfuse.models.spec import check_forward
 from pyfuse.torch_private import unwrap
 from pyfuse.training.config import SETTINGS, Config, load_config
 from pyfuse.training.data import Split, split_data
 from pyfuse.training.fingerprint import fingerprint
 from pyfuse.training.learner import Learner, set_training
+from pyfuse.training.logs import Logs
+from pyfuse.training.memory import check_memory, naming_lack_of_memory
 from pyfuse.training.objectives import Loss, check_side, objectives_for
-from pyfuse.training.optimiser import OptimiserSource, SchedulerSource, make_optimisation
+from pyfuse.training.optimiser import OptimiserSource, SchedulerSource, check_schedule, make_optimisation
 from pyfuse.training.repeatable import repeatable, seed_global_generators
-from pyfuse.training.run_folder import Logs, Record, RunFolder
+from pyfuse.training.run_folder import Record, RunFolder
 from pyfuse.training.sampler import Sampler
 from pyfuse.training.store import PairStore
 from pyfuse.training.terms import MODEL_TERMS
@@ -49,12 +54,13 @@ Pairs = Pairing | Dataset[Any] | Sequence[tuple[Any, Any]]
 Report = Callable[[str], object]
 
 _SHOWN_PROBLEMS = 5
+_UNTRAINED_STEPS = 100  # until then, a network may well give flat pictures, or stray from 0-1
 
 
 class Trained(NamedTuple):
     """A finished run's checkpoints, for `pyfuse.load_model`.
 
-    `best` has the lowest validation loss or, with no validation pairs, is the same as `last`.
+    `best` has the lowest validation loss or, if the run has no such file, is the same as `last`.
 
     >>> from pathlib import Path
     >>> from pyfuse.training import Trained
@@ -167,6 +173,7 @@ def train(
     split = split_data(data, vi, validation, chosen)
     folder, where = RunFolder(Path(output)), _device(chosen.device)
     with join_cluster(where) as cluster, repeatable(where), torch.enable_grad(), ExitStack() as undo:
+        undo.enter_context(naming_lack_of_memory(chosen, where))
         # Only the leader reports, and touches the folder.
         say = report if report and cluster.leads else lambda line: None
         bars = undo.enter_context(progress) if progress and cluster.leads else Progress(disable=True)
@@ -178,7 +185,7 @@ def train(
         function = cluster.on_every_rank(lambda: _loss_function(loss))
         if not network.training:  # otherwise any layer in eval mode is so on purpose
             set_training(network, True, undo)
-        *discriminators, objective = objectives_for(network, function, chosen)
+        *discriminators, objective = objectives = objectives_for(network, function, chosen)
         own_model = model is not None or chosen.architecture not in MODEL_TERMS
         code = fingerprint({"model": network if own_model else None, "loss": function})
         updaters = [Updater(x, make_optimisation(x, chosen, where, undo), chosen, cluster) for x in discriminators]
@@ -190,20 +197,27 @@ def train(
         if chosen.init not in SHIPPED and Path(chosen.init).is_file():  # a resumed run can do without the file
             code["the checksum of its first weights"] = f"{zlib.crc32(Path(chosen.init).read_bytes()):08x}"
         cluster.from_leader(lambda: folder.check({"code": code}))  # before the data, which can take minutes
+        check_memory(objectives, (chosen.crop or chosen.resize,) * 2, chosen, cluster, where)
 
-        store = cluster.on_every_rank(lambda: _read(split, spec_of(network).channels, chosen, say, bars))
+        earlier = cluster.from_leader(folder.earlier_checksums)
+        store = cluster.on_every_rank(lambda: _read(split, spec_of(network).channels, chosen, earlier, say, bars))
         record |= store.record()
         if any(other != record for other in cluster.gather(lambda: record)):
             raise InputError("the processes do not all have the same settings and data")
         sampler = Sampler(store, chosen)
         check_side(int(sampler.shape.min()), chosen)
+        check_memory(objectives, sampler.shape.tolist(), chosen, cluster, where)  # now that the pictures take theirs
         learner = Learner(updaters, sampler, chosen, cluster)
+        if not cluster.from_leader(folder.last.exists):  # a stopped run goes on as it began
+            check_schedule(own.scheduler, learner.steps)
         if (own_model or loss is not None) and learner.held_out:  # code that fails on whole pictures should do so now
-            cluster.from_leader(lambda: learner.validate(learner.held_out[:1]))
+            cluster.from_leader(lambda: learner.validate(learner.held_out[:1]).values)
 
         cluster.from_leader(lambda: undo.enter_context(folder.claimed(record | {"code": code})))
-        if checkpoint := cluster.from_leader(folder.checkpoint):
-            learner.restore(*checkpoint)
+        if checkpoint := cluster.from_leader(lambda: folder.checkpoint(folder.last)):
+            with quoting_errors("the trainer's state in it is damaged", folder.last):
+                learner.restore(checkpoint[0]["notes"], checkpoint[1])
+            cluster.from_leader(lambda: _save_best(learner, folder))
         architecture = origin_of(network).architecture
         say(
             f"{f'Resuming at step {learner.step} of' if checkpoint else 'Training for'} {learner.steps} steps: "
@@ -215,11 +229,27 @@ def train(
         except NonFiniteError as error:
             kept = f"{folder.last} is the last good checkpoint" if folder.last.exists() else "nothing was saved"
             raise NonFiniteError(f"stopped at step {learner.step}: {error}; {kept}") from None
-    trained = Trained(folder.best if learner.held_out else folder.last, folder.last)
+        trained = cluster.from_leader(lambda: _outcome(learner, folder, report or warnings.warn))
     source = shlex.quote(model if isinstance(model, str) else _reference(type(unwrap(network))))
     flags = "--model" if architecture else f"--model {source} --weights"
     say(f"Finished. Fuse with: pyfuse fuse IR VI -o OUT {flags} {shlex.quote(str(trained.best))}")
     return trained
+
+
+def _outcome(learner: Learner, folder: RunFolder, warn: Report) -> Trained:
+    """Raises InputError if a whole run has made no model that fuses."""
+    has_best = folder.best.exists()
+    fault, long = learner.fault(), learner.step > _UNTRAINED_STEPS
+    if not fault and long and learner.held_out and learner.best is None:  # only whole pictures show it
+        fault = learner.validate(learner.held_out).fault
+    if fault and (long or not isinstance(fault, FlatFusion)):
+        cause = f"after {learner.step} steps, {fault.note.cause}"
+        if long and not has_best:
+            raise ImplausibleFusion(cause, subject=folder.last, remedy=fault.note.remedy)
+        warn(Note(cause, subject=folder.last, remedy=fault.note.remedy))
+    if learner.best is not None and not has_best:
+        warn(Note("was removed, and no later step has been better", subject=folder.best))
+    return Trained(folder.best if has_best else folder.last, folder.last)
 
 
 def _device(name: str) -> torch.device:
@@ -263,7 +293,8 @@ def _network(source: Any, config: Config, folder: RunFolder, cluster: Cluster) -
     """Only the leader loads first weights, which DDP sends on. A resumed run gets its own later, and needs none."""
     named = isinstance(source, str | os.PathLike)
     init, path = config.init, _weights_path(config.init)
-    resuming = cluster.from_leader(folder.last.exists)
+    resuming = cluster.from_leader(lambda: folder.checkpoint(folder.last) is not None)
+    cluster.from_leader(lambda: folder.checkpoint(folder.best) is not None)  # a stranger's file there stops it now
     if isinstance(source, nn.Module):
         if config.options and not config.architecture:
             raise InputError("options are for building a model, and this one is already built")
@@ -276,6 +307,9 @@ def _network(source: Any, config: Config, folder: RunFolder, cluster: Cluster) -
             options = cluster.from_leader(lambda: read_weights(folder.last)[0].get("options", {})) | options
         elif init and path.suffix not in EXPORT_LOADERS:
             options = cluster.from_leader(lambda: _options_of(path, config))
+        if resuming or (init and path.suffix not in EXPORT_LOADERS):
+            first = folder.last if resuming else path
+            cluster.from_leader(lambda: check_weights(source or config.architecture, options, first))
         seed_global_generators((config.seed,))
         torch.default_generator.manual_seed(2 * config.seed % 2**64)
         model = cluster.on_every_rank(lambda: build_model(source or config.architecture, options))
@@ -299,7 +333,7 @@ def _options_of(init: Path, config: Config) -> dict[str, Any]:
 
 def _check_options(options: dict[str, Any], config: Config, subject: PathLike) -> None:
     for name, value in config.options.items():
-        if options.get(name, value) != value:
+        if without_folders(options.get(name, value)) != without_folders(value):
             remedy = "leave out {model} and {init} to train that network from the start"
             raise InputError(
                 f"has {name} = {options[name]}, but options.{name} is {value}", subject=subject, remedy=remedy
@@ -313,13 +347,17 @@ def _loss_function(loss: Any) -> Loss | None:
     return loss() if isinstance(loss, type) else loss
 
 
-def _read(split: Split, channels: int, config: Config, say: Report, bars: Progress) -> PairStore:
+def _read(
+    split: Split, channels: int, config: Config, earlier: dict[str, Any], say: Report, bars: Progress
+) -> PairStore:
     for problem in split.problems[:_SHOWN_PROBLEMS]:
         say(f"Left out: {problem}")
     if len(split.problems) > _SHOWN_PROBLEMS:
         say(f"Left out: {len(split.problems) - _SHOWN_PROBLEMS} more")
+    for note in split.passed_over:
+        say(note)
     bar = bars.add_task("Reading", total=len(split.training) + len(split.validation))
-    store = PairStore(split, channels, config, partial(bars.advance, bar))
+    store = PairStore(split, channels, config, partial(bars.advance, bar), earlier)
     bars.remove_task(bar)
     if store.streamed:
         say(f"{store.streamed} pairs do not fit in cache_mb = {config.cache_mb:g}, and will stream from disk")
@@ -328,23 +366,36 @@ def _read(split: Split, channels: int, config: Config, say: Report, bars: Progre
     return store
 
 
+def _save_best(learner: Learner, folder: RunFolder) -> None:
+    """It follows `last`, so a `best` alone always means a lost checkpoint. A run killed in between makes it up."""
+    if learner.best_step == learner.step:
+        stored = folder.checkpoint(folder.best)
+        if stored is None or stored[0]["notes"]["step"] < learner.step:
+            learner.save(folder.best, resumable=False, run=folder.stored.get("id"))
+
+
 def _take_steps(learner: Learner, folder: RunFolder, say: Report, bars: Progress, undo: ExitStack) -> None:
     """Trains to the end, and logs, validates and saves on the way."""
     config, cluster = learner.config, learner.cluster
     if cluster.leads:
-        logs = undo.enter_context(closing(Logs(folder.path, learner.step, config.tensorboard)))
+        guard = OutputGuard().made_from([str(folder.stored.get("id")).encode()])
+        logs = undo.enter_context(closing(Logs(folder.path, learner.step, config.tensorboard, guard, say)))
 
     def validate() -> float:
-        values, samples = learner.validate(learner.held_out)
+        values, samples, fault = learner.validate(learner.held_out)
         logs.add("validation", learner.step, values, samples)
-        if learner.best is None or values["loss"] < learner.best:
-            learner.best = values["loss"]
-            learner.save(folder.best, resumable=False)
+        if fault:
+            say(Note(f"At step {learner.step}, {fault.note.cause}", remedy=fault.note.remedy))
+        eligible = not fault or learner.step <= _UNTRAINED_STEPS
+        if eligible and (learner.best is None or values["loss"] < learner.best):
+            learner.best, learner.best_step = values["loss"], learner.step
         return values["loss"]
 
     def save() -> None:
-        learner.save(folder.last, resumable=True)
+        folder.checkpoint(folder.last)  # refuses a file that has since been put in its place
+        learner.save(folder.last, resumable=True, run=folder.stored.get("id"))
         folder.mark_saved()
+        _save_best(learner, folder)
 
     bar = bars.add_task("Training", total=learner.steps, completed=learner.step)
     first_step, earlier_seconds, started, unlogged = learner.step, learner.seconds, time.monotonic(), []
@@ -361,7 +412,7 @@ def _take_steps(learner: Learner, folder: RunFolder, say: Report, bars: Progress
                 logs.add("train", step, means | {"seconds": learner.seconds})
         if validating and learner.held_out:
             loss = cluster.from_leader(validate)
-            remark = f"  validation {loss:.4f}{' (best)' if loss == learner.best else ''}"
+            remark = f"  validation {loss:.4f}{' (best)' if step == learner.best_step else ''}"
             if learner.plateau:
                 learner.plateau.step(loss)
         if saving:  # last: a run killed before it repeats everything above, and writes the same again

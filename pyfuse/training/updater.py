@@ -14,6 +14,7 @@ from pyfuse.distributed import Cluster
 from pyfuse.errors import InputError, PyfuseError
 from pyfuse.torch_private import scale_each_
 from pyfuse.training.config import Config
+from pyfuse.training.objectives import mixed_precision
 from pyfuse.training.optimiser import Optimisation, one_cycle
 from pyfuse.training.repeatable import seed_global_generators
 from pyfuse.training.sampler import Draw
@@ -101,8 +102,7 @@ class Updater:
 
     def _terms(self, objective: nn.Module, draw: Draw) -> Terms:
         seed_global_generators(draw.seed, self._device)
-        precision = self._config.precision
-        with nullcontext() if precision == "float32" else torch.autocast(self._device.type, getattr(torch, precision)):
+        with mixed_precision(self._config, self._device):
             terms = objective(*draw)
         if not self._names:
             _refuse_reentrant_checkpoints(terms)

@@ -394,6 +394,8 @@ GREY = torch.zeros(16, 16)
         ({"model": "mean"}, "no parameters to train"),
         ({"loss": None, "weights": {"triplet": 1}}, "triplet term needs BCMFIFuse"),
         ({"optimiser": optim.Adam(Net().parameters())}, "neither the model's nor"),
+        ({"scheduler": partial(schedulers.CosineAnnealingLR, T_max=2)}, "ends at T_max = 2, but the run has 6 steps"),
+        ({"scheduler": partial(schedulers.OneCycleLR, max_lr=1, total_steps=5)}, "ends at total_steps = 5"),
         ({"scheduler": schedulers.StepLR}, "scheduler: cannot be made .*step_size"),
         ({"scheduler": schedulers.ReduceLROnPlateau, "validation_pairs": 0}, "needs validation pairs"),
         ({"scheduler": schedulers.ConstantLR, "schedule": "constant"}, "schedule and scheduler"),

@@ -12,21 +12,22 @@ from pyfuse.models.checkpoint import read_checkpoint
 
 # Trains, and stands still at a chosen moment of the nth save of a checkpoint, for the test to kill it there.
 HALTS_WHILE_SAVING = """
-import json, os, pathlib, sys
+import json, sys
 import pyfuse
+from pyfuse.io.atomic import Draft
 
 data, output, settings, name, nth = sys.argv[1:]
-saves, replace = [], pathlib.Path.replace
+saves, sync = [], Draft.sync
 
-def halting_replace(temporary, target):
-    saves.append(target.name)
+def halting_sync(draft):
+    saves.append(draft.target.name)
     if saves.count(name) == int(nth):
-        os.truncate(temporary, 1000)
+        draft.file.truncate(1000)
         print("halted", flush=True)
         sys.stdin.read()
-    return replace(temporary, target)
+    sync(draft)
 
-pathlib.Path.replace = halting_replace
+Draft.sync = halting_sync
 pyfuse.train(data, output=output, report=None, **json.loads(settings))
 """
 
@@ -59,7 +60,7 @@ def contents(folder):
 
 @pytest.mark.parametrize(
     ("settings", "name", "nth", "resumes_at"),
-    [(BCMFIFUSE, "last.safetensors", 15, 21), (GAN, "best.safetensors", 1, 2)],
+    [(BCMFIFUSE, "last.safetensors", 15, 21), (GAN, "best.safetensors", 1, 3)],
     ids=["bcmfifuse", "gan"],
 )
 def test_a_run_killed_while_saving_resumes_bit_for_bit(
@@ -75,7 +76,8 @@ def test_a_run_killed_while_saving_resumes_bit_for_bit(
         finally:
             child.kill()
     assert child.returncode == -signal.SIGKILL
-    assert table(killed / "train.csv")[-1]["step"] > resumes_at
+    assert table(killed / "train.csv")[-1]["step"] >= resumes_at
+    assert not list(killed.rglob(".*"))
     with (killed / "train.csv").open("a") as log:
         log.write("1")  # a row cut short, which looks like an early step
 
@@ -87,7 +89,6 @@ def test_a_run_killed_while_saving_resumes_bit_for_bit(
         assert tensor_bytes(killed / checkpoint) == tensor_bytes(whole / checkpoint)
     for log in ("train.csv", "validation.csv"):
         assert table(killed / log) == table(whole / log)
-    assert not list(killed.glob(".pyfuse-*"))
 
 
 def test_tensorboard_holds_each_step_once_after_resuming(tmp_path, train_briefly, table):
@@ -159,7 +160,7 @@ def test_another_tools_run_is_left_alone(tmp_path, train_briefly):
 def test_a_run_is_not_continued_from_other_first_weights(tmp_path, train_briefly):
     first, second = (train_briefly(tmp_path / str(seed), seed=seed, steps=1).best for seed in (0, 1))
     train_briefly(tmp_path / "run", model=first)
-    with pytest.raises(InputError, match="holds a run with init = "):
+    with pytest.raises(InputError, match="the checksum of its first weights"):
         train_briefly(tmp_path / "run", model=second)
     second.replace(first)
     with pytest.raises(InputError, match="the checksum of its first weights"):

@@ -47,7 +47,7 @@ def test_a_published_validation_split_is_used(tmp_path, write_pair):
 
 
 def test_validation_pairs_are_not_trained_on(pairs):
-    training, validation, _ = split_pairs(pairs, None, 16)
+    training, validation, *_ = split_pairs(pairs, None, 16)
     assert (len(training), len(validation), len({*training, *validation})) == (8, 2, 10)
 
 
