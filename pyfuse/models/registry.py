@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from pyfuse.devices import torch_defaults
 from pyfuse.errors import InputError, PyfuseError, about
@@ -256,13 +257,22 @@ def _find_untrained(source: PathLike) -> tuple[Factory, dict[str, Any], Contents
     return (ARCHITECTURES[str(source)], {}, None) if source in ARCHITECTURES else _find(source)
 
 
+class _Uninitialised(TorchFunctionMode):
+    """Skips drawing random weights, for which the "meta" device would spend a quarter of a second on imports."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), keywords: Any = None) -> Any:
+        if getattr(function, "__name__", "").endswith(("uniform_", "normal_")):
+            return args[0] if args else keywords["tensor"]
+        return function(*args, **(keywords or {}))
+
+
 def _check_claims(factory: Factory, options: dict[str, Any], contents: Contents) -> None:
     """A header's options can ask for gigabytes, so the tensors are first tried on a model that has only shapes."""
     defaults = {name: x.default for name, x in inspect.signature(factory).parameters.items()}
     if defaults | options == defaults:
         return
     try:
-        with torch_defaults(), torch.device("meta"), warnings.catch_warnings(action="ignore"):
+        with torch_defaults(), torch.device("meta"), _Uninitialised(), warnings.catch_warnings(action="ignore"):
             sketch = factory(**options)
     except Exception:  # it may need real values; any other fault comes up again when it is built
         return

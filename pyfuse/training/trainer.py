@@ -173,6 +173,7 @@ def train(
     split = split_data(data, vi, validation, chosen)
     folder, where = RunFolder(Path(output)), _device(chosen.device)
     with join_cluster(where) as cluster, repeatable(where), torch.enable_grad(), ExitStack() as undo:
+        undo.enter_context(torch.inference_mode(False))
         undo.enter_context(naming_lack_of_memory(chosen, where))
         # Only the leader reports, and touches the folder.
         say = report if report and cluster.leads else lambda line: None
