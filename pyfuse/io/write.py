@@ -16,7 +16,6 @@ from PIL.ExifTags import Base
 from PIL.TiffImagePlugin import ImageFileDirectory_v2
 
 from pyfuse.errors import InputError
-from pyfuse.io.atomic import atomic_path as atomic_path
 from pyfuse.io.marks import read_mark
 from pyfuse.io.metadata import Metadata, Tags
 from pyfuse.io.outputs import TIFF_SUFFIXES, OutputGuard, check_format

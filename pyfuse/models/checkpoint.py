@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from pyfuse.devices import torch_defaults
 from pyfuse.errors import InputError, PyfuseError, about
 from pyfuse.io.atomic import atomic_file
+from pyfuse.io.paths import check_file
 from pyfuse.io.text import MAX_NESTING, parse_nested, without_folders
 from pyfuse.torch_private import uncompiled_name, unwrap
 
@@ -131,10 +132,11 @@ def read_checkpoint(path: PathLike) -> Contents:
 @torch_defaults()
 def read_weights(path: PathLike) -> Contents:
     """The same for safetensors or a state dict from `torch.save`, whatever its suffix. The header may be empty."""
-    if not Path(path).is_file():
-        raise InputError(
-            "is a folder; name a file in it" if Path(path).is_dir() else "no such file of weights", subject=path
-        )
+    if not os.path.lexists(path):
+        raise InputError("no such file of weights", subject=path)
+    if Path(path).is_dir():
+        raise InputError("is a folder; name a file in it", subject=path)
+    check_file(path)
     with Path(path).open("rb") as file:
         opening = file.read(4)
     if opening == _ZIP:

@@ -158,6 +158,12 @@ def test_bad_weights_name_the_cause_and_run_nothing(tmp_path, monkeypatch, conte
     assert not Path("made").exists()
 
 
+def test_a_pipe_is_not_called_missing(tmp_path):
+    os.mkfifo(tmp_path / "w.pt")
+    with pytest.raises(InputError, match="is a pipe"):
+        load_weights(nn.PReLU(), tmp_path / "w.pt")
+
+
 def test_weights_saved_under_other_options_are_refused_though_their_shapes_fit(tmp_path):
     save_model(trained(BCMFIFuse(2, 1, shrink=2)), tmp_path / "m.safetensors")
     with pytest.raises(InputError, match="saved with the options"):
