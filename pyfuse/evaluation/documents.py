@@ -68,7 +68,7 @@ def crop_notes(cropped: Iterable[str], masked: Sequence[str]) -> list[str]:
     uncovered = list(filterfalse(set(masked).__contains__, cropped))
     return [
         *pairs_note("Scored only where the infrared covers the visible picture", uncovered),
-        *pairs_note("Scored only inside a border that the infrared marks as missing", masked),
+        *pairs_note("Scored only inside a border that a source marks as missing", masked),
     ]
 
 

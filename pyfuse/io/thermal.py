@@ -119,12 +119,13 @@ def find_fills(values: np.ndarray, valid: np.ndarray | None, extremes: Window) -
     return None
 
 
-def find_window(raw: np.ndarray) -> Window:
+def find_window(raw: np.ndarray, flat_fills: bool = True) -> Window:
     """The window for (H, W) values of any type, of which at least one is finite.
 
     Percentiles alone would stretch a plain background over the whole range and lose a small target
     in it. The extremes alone would let one flame flatten the scene. So the window starts at the
-    percentiles and reaches a bounded way towards the extremes.
+    percentiles and reaches a bounded way towards the extremes. With `flat_fills`, any flat area far from the scene may
+    be a fill, whatever its value.
     """
     if raw.dtype.kind == "f" and (infinite := np.isinf(raw)).any():
         raw = np.where(infinite, np.nan, raw)
@@ -133,7 +134,7 @@ def find_window(raw: np.ndarray) -> Window:
     coldest, hottest = _solid_extremes(raw)
     sample = raw[:: 1 + raw.size // _SAMPLE_PIXELS].astype(np.float64)
     usable = (sample >= coldest) & (sample <= hottest)
-    for value, fill in _fills(sample, usable, (coldest, hottest)).items():
+    for value, fill in _fills(sample, usable, (coldest, hottest), flat_fills).items():
         usable &= ~fill
         if value == coldest:  # at the other end it may be a target, which needs room above the scene
             coldest = float(sample[usable].min())
@@ -174,10 +175,10 @@ def scene_rows(raw: np.ndarray, vi_shape: tuple[int, ...]) -> slice:
     return slice(None)
 
 
-def _fills(values: np.ndarray, usable: np.ndarray, extremes: Window) -> dict[float, np.ndarray]:
+def _fills(values: np.ndarray, usable: np.ndarray, extremes: Window, flat_fills: bool) -> dict[float, np.ndarray]:
     """Those extremes that are no part of the scene, such as the border of a warped frame, and where each lies."""
     # A flat area may also be a drawn scene's plain background, which is its coldest part but seldom below zero.
-    flat = [value for value in extremes if value < 0 or value == extremes[1]]
+    flat = [value for value in extremes if flat_fills and (value < 0 or value == extremes[1])]
     flat = [value for value in flat if 100 * np.count_nonzero(values == value) > _PERCENTILES[0] * values.size]
     known = [value for value in extremes if value in _FILL_VALUES or value <= _FILL_BELOW]
     places = {value: _grown(values == value) for value in known + flat}

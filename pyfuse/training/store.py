@@ -21,6 +21,7 @@ from pyfuse.io import Pair, Picture, load_picture, luma
 from pyfuse.io.picture import is_unit_range, to_unit
 from pyfuse.io.read import series_window
 from pyfuse.io.text import without_folders
+from pyfuse.io.thermal import apply_window, find_window
 from pyfuse.losses import saliency
 from pyfuse.training.augment import Batch
 from pyfuse.training.config import Config
@@ -136,7 +137,7 @@ def _read_as_stored(pair: Pair, max_megapixels: float) -> tuple[np.ndarray, np.n
     heat = heat if ir.valid is None else np.where(ir.valid, heat, np.float32(np.nan))
     if ir.pixels.dtype.kind == "f" and is_unit_range(np.nanmin(heat), np.nanmax(heat)):
         white = 1
-    return Picture(heat, white=white).scaled(), colours(vi.pixels)
+    return apply_window(heat, (0, white) if white else find_window(heat, flat_fills=False)), colours(vi.pixels)
 
 
 def _sources(item: Pair | Item) -> Any:

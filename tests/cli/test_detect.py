@@ -88,7 +88,7 @@ def test_pair_that_one_lacks_is_left_out_for_all(run, lost, expected):
 def test_a_missing_border_is_named_as_the_cause_of_a_crop(run):
     Path("ir/a.png").unlink()
     np.save("ir/a.npy", np.pad(np.ones((48, 32)), [(0, 0), (32, 0)], constant_values=np.nan))
-    assert "a border that the infrared marks as missing: 1 of the pairs (a)" in run("-m", "max")[1]
+    assert "a border that a source marks as missing: 1 of the pairs (a)" in run("-m", "max")[1]
 
 
 def test_only_the_part_that_the_infrared_covers_is_scored(run):

@@ -219,7 +219,7 @@ def test_a_missing_border_is_named_as_the_cause_of_a_crop(run):
         np.save(f"ir/{name}.npy", degrees)
     status, out, _ = run("-m", "max", metrics="MSE")
     assert (status, records()["regions"]) == (0, {"a": [4, 0, 28, 24]})
-    assert "a border that the infrared marks as missing: 1 of the pairs (a)" in out and "covers" not in out
+    assert "a border that a source marks as missing: 1 of the pairs (a)" in out and "covers" not in out
 
 
 def test_files_that_hold_both_pictures_and_single_pairs_are_scored(run):
