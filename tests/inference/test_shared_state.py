@@ -123,7 +123,8 @@ threading.Thread(target=hold).start()
 held.wait()
 with multiprocessing.get_context("fork").Pool(1) as pool:
     np.testing.assert_allclose(pool.map_async(work, ["auto", "reference"]).get(60), want, rtol=1e-4)
-assert torch.get_num_threads() == 2
+    assert pool.apply(torch.get_num_threads) == torch.get_num_threads() == 2
+assert work("auto") == want[0]
 """
     environment = os.environ | {"OMP_WAIT_POLICY": "passive"}
     result = subprocess.run(
