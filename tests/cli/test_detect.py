@@ -108,6 +108,17 @@ def test_only_the_part_that_the_infrared_covers_is_scored(run):
     assert [float(overall("again")["found"][name]) for name in ("precision", "recall")] == [1, 0.5]
 
 
+def test_no_file_names_the_folders_above_the_inputs(run):
+    Path("fused/b.png").write_text("broken")
+    here = Path.cwd()
+    words = "detect {0}/ir {0}/vi --labels {0}/labels -m {0}/fused --detector {0}/detr -o {0}/out"
+    with pytest.raises(SystemExit, match="1"):
+        main([word.format(here) for word in words.split()])
+    record = json.loads(Path("out/detection.json").read_text())
+    assert record["detector"] == "detr" and record["failed"]["b"].startswith("fused/b.png: ")
+    assert [file for file in Path("out").rglob("*.*") if here.parent.name.encode() in file.read_bytes()] == []
+
+
 def test_names_stay_text(run):
     name = "@SUM(1)/../../\x1b[31m"
     status, out, _ = run("-m", f"{name}=max", "-o", "out")

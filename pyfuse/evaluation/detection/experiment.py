@@ -18,6 +18,7 @@ from pyfuse.evaluation.paths import ShortPaths
 from pyfuse.io import OutputGuard, Pair, Pairing
 from pyfuse.io.pairing import as_pairing
 from pyfuse.io.read import series_window
+from pyfuse.io.text import without_folders
 from pyfuse.metrics import Region
 from pyfuse.metrics.reading import read_sources
 
@@ -123,7 +124,7 @@ class Experiment:
             raise nothing_left("what is left of the pairs holds no boxes to find", self._failed.values())
         found = {name: [self._detected(name, pair) for pair in pairs] for name in self._found}
         results = Results(
-            detector=self._detector.source if self._detector else "saved predictions",
+            detector=without_folders(self._detector.source) if self._detector else "saved predictions",
             settings=settings,
             classes=self._classes,
             scores={name: score(labels, boxes, **asdict(settings)) for name, boxes in found.items()},
