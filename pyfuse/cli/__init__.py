@@ -18,7 +18,7 @@ from pyfuse.cli.eval import evaluate
 from pyfuse.cli.fuse import demo, fuse
 from pyfuse.cli.models import doctor, export, models
 from pyfuse.cli.options import with_flag_groups
-from pyfuse.cli.terminal import cleaning_up_on_sigterm, prepare_streams, report
+from pyfuse.cli.terminal import cleaning_up_on_sigterm, plain_warnings, prepare_streams, report
 from pyfuse.cli.train import train
 from pyfuse.errors import PyfuseError
 from pyfuse.user_code import import_code
@@ -76,7 +76,7 @@ def main(args: list[str] | None = None) -> None:
     for decoder in ("tifffile", "imagecodecs"):
         logging.getLogger(decoder).setLevel(logging.CRITICAL)
     try:
-        with cleaning_up_on_sigterm():
+        with cleaning_up_on_sigterm(), plain_warnings():
             app(args, prog_name="pyfuse")
     except (PyfuseError, OSError) as error:
         report(error)

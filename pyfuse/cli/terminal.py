@@ -4,11 +4,12 @@ import os
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import TextIOWrapper
 from pathlib import Path
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from pyfuse.errors import Note, PyfuseError
 
@@ -25,6 +26,24 @@ def say(message: str) -> None:
 def report(problem: Exception | str) -> None:
     """Print one line on standard error."""
     _print(f"error: {_line(problem)}", sys.stderr)
+
+
+@contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Prints pyfuse's own warnings as it does errors, on one line and without a place in the code."""
+    show_usual = warnings.showwarning
+
+    def show(warning: Warning | str, *place: Any) -> None:
+        if isinstance(warning, Warning) and warning.args and isinstance(note := warning.args[0], Note):
+            _print(f"warning: {_line(note)}", sys.stderr)
+        else:
+            show_usual(warning, *place)
+
+    warnings.showwarning = show  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        warnings.showwarning = show_usual
 
 
 def _print(line: str, stream: TextIO) -> None:

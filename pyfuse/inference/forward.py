@@ -1,6 +1,5 @@
 """A model's forward pass within a memory budget: whole if that allows, and in tiles if not."""
 
-import math
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -15,7 +14,6 @@ from torch import Tensor, nn
 from pyfuse.devices import free_memory, is_cuda, is_out_of_memory
 from pyfuse.errors import InputError
 from pyfuse.inference.tiles import Smooth, run_tiled
-from pyfuse.io.fused import check_fusion, grid
 from pyfuse.models import ModelSpec, split_output
 from pyfuse.nn.attention import StatisticsHook
 from pyfuse.ops import current_backend
@@ -80,31 +78,6 @@ def _call(model: nn.Module, multiple: int, ir: Tensor, vi: Tensor, hook: Statist
     if fused.shape != sources[1].shape:
         raise InputError(f"the model returned a shape of {tuple(fused.shape)}, not {tuple(sources[1].shape)}")
     return (fused if fused.shape == vi.shape else fused[..., :height, :width]).to(vi)
-
-
-def sample_sources(ir: Tensor, vi: Tensor) -> Tensor:
-    """What `summarise` needs of the sources. Take it before the pass, since a model may write over them."""
-    return torch.cat([_sample(ir), _sample(vi)], 1)
-
-
-def summarise(fused: Tensor, sources: Tensor) -> Tensor:
-    """What `check_output` needs to know of a model's pictures, a row for each. Nothing waits for the device."""
-    extremes = [extreme(fused, (1, 2, 3)).unsqueeze(1) for extreme in (torch.amin, torch.amax)]
-    return torch.cat([*extremes, sources, _sample(fused)], 1)
-
-
-def check_output(summary: Tensor) -> None:
-    """Refuses a model's picture that clipping and rounding would turn into a wrong one without a word."""
-    for row in summary.cpu().float().numpy():
-        low, high = row[:2].tolist()
-        if not math.isfinite(high - low):
-            raise InputError("the model returned NaN or infinity; its weights may have diverged")
-        check_fusion(low, high, row[2:])
-
-
-def _sample(pictures: Tensor) -> Tensor:
-    pixels = pictures[..., *grid(*pictures.shape[2:])]
-    return (pixels if pixels.shape[1] == 1 else pixels.mean(1)).flatten(1)
 
 
 def first_weight(model: nn.Module) -> Tensor | None:

@@ -14,15 +14,8 @@ from pyfuse.alignment import PairOptions, Warp, plan_registration
 from pyfuse.alignment.registration import is_masked, register_pair
 from pyfuse.devices import MAX_PINNED_BYTES, as_tensor, cache_tensors, choose_device, download, is_cuda
 from pyfuse.errors import InputError, about
-from pyfuse.inference.forward import (
-    check_output,
-    evaluating,
-    first_weight,
-    fits_graph,
-    forward,
-    sample_sources,
-    summarise,
-)
+from pyfuse.inference.forward import evaluating, first_weight, fits_graph, forward
+from pyfuse.inference.output_check import OutputCheck, sample_sources, summarise
 from pyfuse.inference.render import STYLES, model_input, render, to_luma
 from pyfuse.inference.replay import Replay, replay_of
 from pyfuse.inference.sources import Sources, as_array, register_arrays, register_tensors, uploaded
@@ -121,6 +114,7 @@ class Fuser:
         self.model, self._spec, self._weight = loaded
         self.device = device if self._weight is None else self._weight.device
         self.options, self._shared = options or FuseOptions(), shared
+        self.check_output = OutputCheck(self.model, stream=temporal)
         self._history = History(self.options) if temporal else None
         self._replay = Replay() if temporal else None  # a stream's graph holds its statistics, so it is not shared
 
@@ -197,7 +191,7 @@ class Fuser:
             raise InputError(f"ir is on {ir.device} but vi is on {vi.device}")
         with about("ir and vi"):
             picture, summary = self._run(register_tensors(infrared, visible, self.options), vi.dtype, None, None)
-            check_output(summary)
+            self.check_output(summary)
         leading = () if vi.ndim == 2 and picture.shape[1] == 1 else (*vi.shape[:-3], picture.shape[1])
         return (picture.contiguous() if vi.is_contiguous() else picture).view(*leading, *vi.shape[-2:])
 
@@ -233,7 +227,7 @@ class Fuser:
         device, dtype = self.device if on_gpu else _CPU, _DEPTHS[self.options.depth]
         try:
             picture, summary = download(*self._run(sources(device), dtype, vi_window, frame))
-            check_output(summary)
+            self.check_output(summary)
         except torch.OutOfMemoryError as error:
             cause = "the pictures do not fit in the GPU's memory"
             raise InputError(cause, subject=name, remedy="try {device:'cpu'}") from error

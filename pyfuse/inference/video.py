@@ -91,6 +91,7 @@ def fuse_stream(
         for frame in map(loader.item, frames):
             yield fuser(frame) if isinstance(frame, LoadedPair) else fuser.show_visible(frame)
         loader.finish()
+        fuser.check_output.finish()
 
     return fused()
 
@@ -201,6 +202,7 @@ def fuse_video(
         for pending in writes:
             pending.result()
         footage.notes += loader.finish()
+        fuser.check_output.finish()
     return VideoSummary(count, footage.problems, footage.notes)
 
 

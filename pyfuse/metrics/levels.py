@@ -61,7 +61,7 @@ def _check_values(batches: Sequence[Tensor], names: Sequence[str], as_loss: bool
         try:
             check_fusion(low, high, np.stack(triple), names[2])
         except FlatFusion as error:  # its scores are still true, and those that are undefined say why
-            warnings.warn(str(error), skip_file_prefixes=(str(Path(__file__).parents[1]),), stacklevel=2)
+            warnings.warn(error.note, skip_file_prefixes=(str(Path(__file__).parents[1]),), stacklevel=2)
 
 
 def _as_batch(picture: Image, role: str) -> Tensor:

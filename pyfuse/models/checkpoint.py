@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -27,6 +28,8 @@ from pyfuse.torch_private import uncompiled_name, unwrap
 FORMAT = 1
 TRAINER_PREFIX = "trainer/"
 """Tensors under this prefix are a trainer's own state, which loading a model ignores."""
+TRIAL_STEPS = 100
+"""A run this short only tries things out. Its network may well give flat pictures, or stray from 0-1."""
 NAME_THE_NETWORK = "name the network, as in {model:'file.py:Class'}, and pass this file as {weights}"
 _ZIP, _OLD_PICKLE = b"PK\x03\x04", b"\x80\x02\x8a\x0a"  # how the files of `torch.save` begin
 _MAX_COMPRESSION = 32  # `torch.save` does not compress at all, and weights that are zipped again shrink little
@@ -40,6 +43,8 @@ _PLAIN_DATA += [type(np.dtype(kind)) for kind in ("float32", "float64", "int64")
 PathLike = str | os.PathLike[str]
 Header = dict[str, Any]
 Contents = tuple[Header, dict[str, Tensor]]
+
+_barely_trained: WeakSet[nn.Module] = WeakSet()
 
 
 class Origin(NamedTuple):
@@ -62,6 +67,18 @@ def record_origin(model: nn.Module, origin: Origin) -> None:
         vars(model)["_pyfuse_origin"] = json.loads(json.dumps(origin._asdict()))
     except (TypeError, ValueError):
         vars(model).pop("_pyfuse_origin", None)
+
+
+def record_steps(model: nn.Module, steps: object) -> None:
+    """Keeps for `is_barely_trained` how long the run was that gave the model its weights, if that is known."""
+    if isinstance(steps, int) and steps <= TRIAL_STEPS:
+        _barely_trained.add(unwrap(model))
+    else:
+        _barely_trained.discard(unwrap(model))
+
+
+def is_barely_trained(model: nn.Module) -> bool:
+    return unwrap(model) in _barely_trained
 
 
 def record_random_weights(model: nn.Module) -> None:
@@ -215,6 +232,8 @@ def assign_weights(model: nn.Module, header: Header, tensors: dict[str, Tensor])
             if name not in masks and not stored.isfinite().all():
                 raise InputError(f"some weights of {name} are NaN or infinite")
     _load_state(model, state)
+    notes = header.get("notes")
+    record_steps(model, notes.get("step") if isinstance(notes, dict) else None)
 
 
 def check_fit(sketch: nn.Module, header: Header, tensors: dict[str, Tensor]) -> None:

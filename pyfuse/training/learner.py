@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
 from itertools import islice
 from pathlib import Path
@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from pyfuse.distributed import Cluster
 from pyfuse.errors import InputError
-from pyfuse.inference.forward import check_output, sample_sources, summarise
+from pyfuse.inference.output_check import faults_in, sample_sources, summarise
 from pyfuse.io.fused import FlatFusion, ImplausibleFusion
 from pyfuse.models import save_model, spec_of
 from pyfuse.models.checkpoint import TRAINER_PREFIX
@@ -99,7 +99,7 @@ class Learner:
         means = {name: torch.stack([score[name] for score in scores]).mean().item() for name in scores[0]}
         check_finite(means, "term in validation")
         samples = torch.cat(rows).clamp(0, 1).mul(255).round().byte().numpy()
-        return Validation({"loss": self._total(means), **means}, samples, _fault(summaries))
+        return Validation({"loss": self._total(means), **means}, samples, _fault(torch.cat(summaries)))
 
     @torch.no_grad()
     def fault(self) -> ImplausibleFusion | None:
@@ -108,7 +108,7 @@ class Learner:
         batch = unpack(planes, tables, self._device)
         with ExitStack() as undo:
             set_training(self._objective, False, undo)
-            return _fault(_summary(self._objective.fuse(batch)[0], batch).cpu().split(1))
+            return _fault(_summary(self._objective.fuse(batch)[0], batch))
 
     def save(self, path: Path, resumable: bool, run: str | None) -> None:
         tensors, layout = self._packed()
@@ -178,17 +178,12 @@ def _summary(fused: Tensor, batch: Batch) -> Tensor:
     return summarise(fused.float(), sample_sources(batch.ir, batch.vi))
 
 
-def _fault(summaries: Sequence[Tensor]) -> ImplausibleFusion | None:
-    """Why `fuse` would refuse these pictures: one is in another range, or most are flat."""
-    flat = []
-    for summary in summaries:
-        try:
-            check_output(summary)
-        except FlatFusion as error:
-            flat.append(error)
-        except ImplausibleFusion as error:
-            return error
-    return flat[0] if 2 * len(flat) > len(summaries) else None
+def _fault(summary: Tensor) -> ImplausibleFusion | None:
+    """Why these pictures are no fusions: one is in another range, or most are flat."""
+    faults = faults_in(summary)
+    if 2 * len(faults) <= len(summary):
+        faults = [fault for fault in faults if not isinstance(fault, FlatFusion)]
+    return faults[0] if faults else None
 
 
 def _thumbnail(image: Tensor) -> Tensor:

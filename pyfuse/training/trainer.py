@@ -29,7 +29,7 @@ from pyfuse.io import OutputGuard, Pairing
 from pyfuse.io.fused import FlatFusion, ImplausibleFusion
 from pyfuse.io.text import without_folders
 from pyfuse.models import ModelSource, build_model, load_weights, spec_of
-from pyfuse.models.checkpoint import origin_of, quoting_errors, read_weights
+from pyfuse.models.checkpoint import TRIAL_STEPS, origin_of, quoting_errors, read_weights, record_steps
 from pyfuse.models.registry import EXPORT_LOADERS, SHIPPED, check_weights, shipped_path
 from pyfuse.models.spec import check_forward
 from pyfuse.torch_private import unwrap
@@ -54,7 +54,6 @@ Pairs = Pairing | Dataset[Any] | Sequence[tuple[Any, Any]]
 Report = Callable[[str], object]
 
 _SHOWN_PROBLEMS = 5
-_UNTRAINED_STEPS = 100  # until then, a network may well give flat pictures, or stray from 0-1
 
 
 class Trained(NamedTuple):
@@ -230,6 +229,7 @@ def train(
         except NonFiniteError as error:
             kept = f"{folder.last} is the last good checkpoint" if folder.last.exists() else "nothing was saved"
             raise NonFiniteError(f"stopped at step {learner.step}: {error}; {kept}") from None
+        record_steps(network, learner.step)
         trained = cluster.from_leader(lambda: _outcome(learner, folder, report or warnings.warn))
     source = shlex.quote(model if isinstance(model, str) else _reference(type(unwrap(network))))
     flags = "--model" if architecture else f"--model {source} --weights"
@@ -240,7 +240,7 @@ def train(
 def _outcome(learner: Learner, folder: RunFolder, warn: Report) -> Trained:
     """Raises InputError if a whole run has made no model that fuses."""
     has_best = folder.best.exists()
-    fault, long = learner.fault(), learner.step > _UNTRAINED_STEPS
+    fault, long = learner.fault(), learner.step > TRIAL_STEPS
     if not fault and long and learner.held_out and learner.best is None:  # only whole pictures show it
         fault = learner.validate(learner.held_out).fault
     if fault and (long or not isinstance(fault, FlatFusion)):
@@ -387,7 +387,7 @@ def _take_steps(learner: Learner, folder: RunFolder, say: Report, bars: Progress
         logs.add("validation", learner.step, values, samples)
         if fault:
             say(Note(f"At step {learner.step}, {fault.note.cause}", remedy=fault.note.remedy))
-        eligible = not fault or learner.step <= _UNTRAINED_STEPS
+        eligible = not fault or learner.step <= TRIAL_STEPS
         if eligible and (learner.best is None or values["loss"] < learner.best):
             learner.best, learner.best_step = values["loss"], learner.step
         return values["loss"]

@@ -1,6 +1,8 @@
 """A fusion in another range, or without content, is refused; one that overshoots, or is dark, is not."""
 
 import warnings
+from functools import partial
+from itertools import count, repeat
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from torch import nn
 from pyfuse import fuse
 from pyfuse.errors import InputError
 from pyfuse.evaluation import compare
-from pyfuse.inference import fuse_stream
+from pyfuse.inference import fuse_stream, fuse_video
 from pyfuse.io import find_pairs, load_pair
 from pyfuse.metrics import evaluate
 from pyfuse.models import ModelSpec, shipped_models
@@ -61,9 +63,45 @@ def batch(*pictures):
     ],
     ids=["picture", "colour", "tensors", "stream"],
 )
+@pytest.mark.filterwarnings("ignore:.*frame 1 is kept")
 def test_a_mistaken_model_is_refused(run, rule, cause):
     with pytest.raises(InputError, match=cause):
         run(rule)
+
+
+def faulty_at(frames, mistake):
+    numbers = count()
+    return Mean(lambda mean: mistake(mean) if next(numbers) in frames else mean)
+
+
+@pytest.mark.parametrize(("frames", "mistake"), [((0, 1), MISTAKES[3][0]), ((2, 4), MISTAKES[0][0])])
+def test_a_stream_keeps_its_odd_frames(frames, mistake):
+    with pytest.warns(UserWarning, match=f"frame {frames[0] + 1} is kept") as caught:
+        fused = list(fuse_stream([(IR, VI)] * 6, faulty_at(frames, mistake)))
+    assert len(caught) == 1
+    assert [np.ptp(frame) == 0 for frame in fused] == [number in frames for number in range(6)]
+
+
+@pytest.mark.filterwarnings("ignore:.*is kept")
+@pytest.mark.parametrize(("mistake", "shown"), [(MISTAKES[0][0], 6), (MISTAKES[3][0], 27)])
+def test_an_endless_stream_of_mistakes_is_refused_after_a_sound_opening(mistake, shown):
+    fused = []
+    with pytest.raises(InputError, match="the fusion"):
+        fused.extend(fuse_stream(repeat((IR, VI)), faulty_at(range(3, 1000), mistake)))
+    assert len(fused) == shown
+
+
+@pytest.mark.filterwarnings("ignore:.*is kept")
+def test_a_video_is_written_unless_most_frames_are_flat(tmp_path):
+    for side, pixels in (("ir", IR), ("vi", VI)):
+        (tmp_path / side).mkdir()
+        for number in range(4):
+            Image.fromarray(pixels).save(tmp_path / side / f"{number}.png")
+    run = partial(fuse_video, tmp_path / "ir", tmp_path / "vi", tmp_path / "fused.mp4", fps=25)
+    with pytest.raises(InputError, match="flat"):
+        run(faulty_at((0, 1, 2), torch.zeros_like))
+    assert not (tmp_path / "fused.mp4").exists()
+    assert run(faulty_at((2,), torch.zeros_like)).frames == 4
 
 
 def test_a_small_target_on_black_shows_the_range():

@@ -11,9 +11,11 @@ from safetensors.torch import save_file
 from torch import nn
 
 import pyfuse
+from pyfuse.cli import main
 from pyfuse.errors import InputError
 from pyfuse.io import luma
 from pyfuse.io.fused import ImplausibleFusion
+from pyfuse.models import load_weights, save_model
 from pyfuse.models.checkpoint import read_checkpoint
 from pyfuse.training import memory, trainer
 from pyfuse.training.config import load_config
@@ -95,13 +97,31 @@ def test_a_model_in_another_range_is_never_the_best(scale, validation_pairs, tmp
     settings = {"model": Scaled(*scale), "options": {}, "validation_pairs": validation_pairs, "validate_every": 2}
     with pytest.warns(UserWarning, match="black must be 0 and white 1"):
         train_briefly(tmp_path / "short", **settings)
-    monkeypatch.setattr(trainer, "_UNTRAINED_STEPS", 1)
+    monkeypatch.setattr(trainer, "TRIAL_STEPS", 1)
     lines = []
     for _ in range(2):
         with pytest.raises(ImplausibleFusion, match=r"last\.safetensors: after 4 steps, the fusion runs from"):
             train_briefly(tmp_path / "long", report=lines.append, **settings)
     assert sum(line.startswith("At step") for line in lines) == validation_pairs
     assert [path.name for path in tmp_path.glob("long/*.safetensors")] == ["last.safetensors"]
+
+
+def test_a_trial_run_is_fused_and_scored_though_it_is_flat(tmp_path, pairs, scene, train_briefly, capsys):
+    run, (ir, vi, _) = train_briefly(tmp_path / "run", model=(net := Scaled(0, 0.4)), options={}), scene(0)
+    with pytest.warns(UserWarning, match="flat, at 102 .* few steps of training"):
+        assert (pyfuse.fuse(ir, vi, net, style="grey") == 102).all()
+
+    save_model(net, longer := tmp_path / "longer.safetensors", {"step": 101})
+    load_weights(net, longer)
+    with pytest.raises(InputError, match="flat"):
+        pyfuse.fuse(ir, vi, net)
+
+    (tmp_path / "net.py").write_text(f"from {__name__} import Scaled\ndef flat():\n    return Scaled(0, 0.4)\n")
+    for command in ("fuse", "eval"):
+        model = ["-m", f"{tmp_path}/net.py:flat", "--weights", str(run.best)]
+        with pytest.raises(SystemExit, match="0"):
+            main([command, str(pairs), *model, "-o", str(tmp_path / command)])
+        assert capsys.readouterr().err.startswith("warning: the fusion is flat")
 
 
 def write_pairs(root, pairs):
