@@ -37,14 +37,14 @@ def digest_of(content: bytes | BinaryIO) -> str:
     return _digest_around(content, 0, 0)
 
 
-def has_room(file: BinaryIO, suffix: str) -> bool:
+def has_room(file: BinaryIO) -> bool:
     """Whether this finished file can take a mark."""
-    return _framed(b"", suffix, _tail(file)[1]) is not None
+    return _framed(b"", _suffix(file), _tail(file)[1]) is not None
 
 
-def add_mark(file: BinaryIO, suffix: str, sources: str, recipe: str, listed: Iterable[str]) -> None:
+def add_mark(file: BinaryIO, sources: str, recipe: str, listed: Iterable[str]) -> None:
     """Marks a finished file that `has_room`."""
-    opening = f"pyfuse:{sources}:{recipe}:{''.join(sorted(listed))}:".encode()
+    suffix, opening = _suffix(file), f"pyfuse:{sources}:{recipe}:{''.join(sorted(listed))}:".encode()
     _count_in_header(file, suffix, len(_framed(opening + bytes(_DIGITS), suffix, b"") or b""))
     start, tail = _tail(file)
 
@@ -56,7 +56,7 @@ def add_mark(file: BinaryIO, suffix: str, sources: str, recipe: str, listed: Ite
         return start + marked.rindex(opening) + len(opening)
 
     place = write(bytes(_DIGITS))
-    write(_content_digest(file, suffix, place).encode())
+    write(_content_digest(file, place).encode())
 
 
 def read_mark(path: Path) -> Mark | None:
@@ -66,7 +66,7 @@ def read_mark(path: Path) -> Mark | None:
         if not (marks := list(_MARK.finditer(tail))):
             return None
         sources, recipe, listed, content = (field.decode() for field in marks[-1].groups())
-        intact = content == _content_digest(file, path.suffix.lower(), start + marks[-1].start(4))
+        intact = content == _content_digest(file, start + marks[-1].start(4))
     return Mark(sources, recipe, re.findall(_FIELD.decode(), listed), intact)
 
 
@@ -115,12 +115,16 @@ def _count_in_header(file: BinaryIO, suffix: str, added: int) -> None:
     file.write(layout.pack(length + added))
 
 
+def _suffix(file: BinaryIO) -> str:
+    return Path(file.name).suffix.lower()
+
+
 def _tail(file: BinaryIO) -> tuple[int, bytes]:
     return file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0)), file.read()
 
 
-def _content_digest(file: BinaryIO, suffix: str, place: int) -> str:
-    return _digest_around(file, place, place + _DIGITS + 4 * (suffix == ".png"))  # a chunk's CRC depends on it
+def _content_digest(file: BinaryIO, place: int) -> str:
+    return _digest_around(file, place, place + _DIGITS + 4 * (_suffix(file) == ".png"))  # a chunk's CRC depends on it
 
 
 def _digest_around(file: BinaryIO, start: int, stop: int) -> str:

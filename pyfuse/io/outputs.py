@@ -95,23 +95,22 @@ class OutputGuard:
             self._judge(path, mark)
         return bool(mark and mark.intact and self._recipe and mark.recipe == self._recipe)
 
-    def check(self, path: Path | Sequence[Path], opening: str | None = None) -> None:
+    def check(self, path: Path | Sequence[Path]) -> None:
         """Raises InputError unless a file of any format may be written to `path`, or to each of several.
 
         Give a report's files together, since one that has no room for a mark, such as CSV, is listed in the others'.
-        `opening` is for a document that you write by other means: one that starts with it is taken for yours.
 
         >>> from pathlib import Path
         >>> from pyfuse.io import OutputGuard
-        >>> _ = Path("mine.md").write_text("# Notes")
-        >>> OutputGuard().check(Path("mine.md"), opening="# Notes")
-        >>> OutputGuard().check(Path("mine.md"))
+        >>> OutputGuard().write({Path("a.md"): "# Draft"})
+        >>> _ = Path("a.md").write_text(Path("a.md").read_text().replace("Draft", "Final"))
+        >>> OutputGuard().check(Path("a.md"))
         Traceback (most recent call last):
-        pyfuse.errors.InputError: mine.md: exists and is not a pyfuse result that can be made again; overwrite=True replaces it
-        """  # noqa: E501
+        pyfuse.errors.InputError: a.md: exists and was edited after pyfuse wrote it; overwrite=True replaces it
+        """
         paths = [path] if isinstance(path, Path) else list(path)
         with locked_folder(paths[0].parent, _LOCK_SECONDS):  # or another run's report may be seen half replaced
-            self._check([x for x in paths if not (opening and self._opens_with(x, opening.encode()))])
+            self._check(paths)
 
     @contextmanager
     def writing(self, *paths: Path) -> Iterator[list[BinaryIO]]:
@@ -122,17 +121,17 @@ class OutputGuard:
         >>> from pathlib import Path
         >>> from pyfuse.io import OutputGuard
         >>> with OutputGuard().writing(Path("a.tex")) as [file]:
-        ...     _ = file.write(b"ours"), Path("a.tex").write_text("saved meanwhile")
-        Traceback (most recent call last):
-        pyfuse.errors.InputError: a.tex: exists and is not a pyfuse result that can be made again; overwrite=True replaces it
-        """  # noqa: E501
+        ...     _ = file.write(b"ours")
+        >>> Path("a.tex").read_text()[:13]
+        'ours% pyfuse:'
+        """
         with ExitStack() as stack, naming(paths[0]):
             drafts = [stack.enter_context(closing(Draft(path))) for path in paths]
             yield [draft.file for draft in drafts]
-            marked = [draft for draft in drafts if has_room(draft.file, draft.target.suffix.lower())]
+            marked = [draft for draft in drafts if has_room(draft.file)]
             self._written.update(digest_of(draft.file) for draft in drafts if draft not in marked)
             for draft in marked:
-                add_mark(draft.file, draft.target.suffix.lower(), self._sources, self._recipe, self._written)
+                add_mark(draft.file, self._sources, self._recipe, self._written)
             for draft in drafts:
                 with naming(draft.target):
                     draft.sync()
@@ -177,12 +176,6 @@ class OutputGuard:
         if source := self._inputs.get(_identity(place)):
             raise InputError(f"would replace the input {source}", subject=path)
         return place
-
-    def _opens_with(self, path: Path, opening: bytes) -> bool:
-        if not ((place := self._occupied(path)) and place.is_file()):
-            return False
-        with place.open("rb") as file:
-            return file.read(len(opening)) == opening
 
     def _check(self, paths: Sequence[Path], successors: Mapping[Path, BinaryIO] | None = None) -> None:
         places = {path: place for path in paths if (place := self._occupied(path))}
