@@ -132,37 +132,40 @@ def sides_told(stem: str) -> set[str]:
 
 
 def check_sides(ir: str | os.PathLike[str], vi: str | os.PathLike[str]) -> None:
-    """Raises InputError if the names of two files or folders say that the visible one was given first.
-
-    Only what sets the names apart counts, and markers amid other differences, as in visual_survey and thermal_report,
-    are taken for chance.
-    """
+    """Raises InputError if what sets two paths apart says that the visible file or folder was given first."""
     paths = [Path(os.path.normpath(Path(path).absolute())).parts for path in (ir, vi)]
-    if not _MAY_BE_INFRARED.search("/".join(part for part in paths[1] if part not in paths[0])):
-        return  # which spares most pairs the rest
-    first, second = ([_words(part) for part in own if part not in other] for own, other in (paths, paths[::-1]))
-    marked = [sum((words for words in path if words.keys() & SIDES), Counter[str]()) for path in (first, second)]
-    only = marked[0] - marked[1], marked[1] - marked[0]
-    sides = [{SIDES[word] for word in words if word in SIDES} for words in only]
-    swapped = sides == [{"vi"}, {"ir"}] and not all(words.keys() - SIDES for words in only)
-    # As in roof.jpg and roof_ir.png. The other markers have too many meanings to count alone.
-    added = sides == [set(), {"ir"}] and any(
-        plain and marked[1] == plain + Counter([word]) for plain in first for word in ("ir", "infrared", "thermal")
-    )
-    if swapped or added:
+    first, second = ([part for part in own if part not in other] for own, other in (paths, paths[::-1]))
+    if _MAY_BE_INFRARED.search("/".join(second)) and (_are_swapped(first, second) or _adds_infrared(first, second)):
         cause = f"by their names, this is the visible one and {os.fspath(vi)} the infrared"
         raise InputError(cause, subject=ir, remedy="give the infrared first, or rename them")
 
 
-def _words(name: str) -> Counter[str]:
-    """The words of one part of a path, without numbers, fillers or the suffix."""
-    stem = re.sub(r"\.[a-zA-Z]\w{1,3}$", lambda found: found[0] if found[0][1:].lower() in SIDES else "", name)
-    if _DJI_NAME.fullmatch(stem):
-        return Counter(sides_told(stem))
-    for side, letters in _LETTERS.items():
-        stem = re.sub(rf"(?i)_[{letters}]$", f"_{side}", stem)
-    parted = re.sub(r"(?<=[a-z])(?=[A-Z])|(?=infrared)", " ", stem).lower()
-    return Counter(word for word in re.findall(r"[^\W\d_]+", parted) if not _FILLER.fullmatch(word))
+def _are_swapped(first: list[str], second: list[str]) -> bool:
+    """Markers amid other differences, as in visual_survey and thermal_report, are taken for chance."""
+    one, other = (_words(part for part in parts if _words([part]).keys() & SIDES) for parts in (first, second))
+    differences = one - other, other - one
+    sides = [{SIDES[word] for word in words if word in SIDES} for words in differences]
+    return sides == [{"vi"}, {"ir"}] and not all(words.keys() - SIDES for words in differences)
+
+
+def _adds_infrared(first: list[str], second: list[str]) -> bool:
+    """As roof_ir.png does to roof.jpg. Other markers, and outer folders, have too many meanings to count alone."""
+    plain, marked = _words(first[-1:]), _words(second[-1:])
+    return bool(plain) and any(marked == plain + Counter([word]) for word in ("ir", "infrared", "thermal"))
+
+
+def _words(parts: Iterable[str]) -> Counter[str]:
+    """The words in these parts of a path, without numbers, fillers or suffixes."""
+    words = Counter[str]()
+    for part in parts:
+        stem = re.sub(r"\.[a-zA-Z]\w{1,3}$", lambda found: found[0] if found[0][1:].lower() in SIDES else "", part)
+        if _DJI_NAME.fullmatch(stem):
+            [stem] = sides_told(stem)
+        for side, letters in _LETTERS.items():
+            stem = re.sub(rf"(?i)_[{letters}]$", f"_{side}", stem)
+        parted = re.sub(r"(?<=[a-z])(?=[A-Z])|(?=infrared)", " ", stem).lower()
+        words.update(word for word in re.findall(r"[^\W\d_]+", parted) if not _FILLER.fullmatch(word))
+    return words
 
 
 def match(pictures: list[PictureFile]) -> Pairing:

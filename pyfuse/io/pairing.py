@@ -69,10 +69,9 @@ def find_pairs(
     pairing.problems += problems
     pairing.passed_over += _passed_over(usable(files), pairing)
     if not pairing.pairs:
-        for ir, visible in zip(
-            *([file for file in pictures if file.side == side] for side in ("ir", "vi")), strict=False
-        ):
-            check_sides(ir.path, visible.path)
+        irs, vis = ([file.path for file in pictures if file.side == side] for side in ("ir", "vi"))
+        if irs and vis:  # as in a/1_vis.png and b/1_ir.png
+            check_sides(irs[0], vis[0])
         cause = [*pairing.problems, *pairing.passed_over, "expected pictures in ir/ and vi/, or the like"][0]
         remedy = ""
         with suppress(InputError, IndexError):

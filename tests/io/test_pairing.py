@@ -204,6 +204,8 @@ def test_equal_numbers_of_two_flights_are_not_a_pair(tmp_path):
         ("DJI_0001_T.JPG", "DJI_0001_Z.JPG"),
         ("roof_T.JPG", "roof_W.JPG"),
         ("roof_ir.png", "roof.jpg"),
+        ("heat/roof_ir.png", "photos/roof.jpg"),
+        ("roof_thermal/1.png", "roof/1.png"),
     ],
 )
 def test_names_that_tell_the_sides_must_come_in_order(ir, vi):
@@ -224,6 +226,9 @@ def test_names_that_tell_the_sides_must_come_in_order(ir, vi):
         "lwir ir",
         "lens.png lens_inf.png",
         "1.png ir/1.png",
+        "/data/survey/heat.tif /work/thermal_survey/photo.jpg",
+        "/mnt/roof/1.tif /home/roof-thermal/photos/1.jpg",
+        "heat/1.png heat/ir/1.png",
         "vi/1.png vi/1.png",
     ],
 )
