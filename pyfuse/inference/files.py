@@ -39,7 +39,7 @@ Outcome = tuple[Pair, InputError | OSError | None]
 _QUEUE_LENGTH = 2  # results waiting to be written
 _LARGE = 16_000_000  # pixels, past which a pair has the memory to itself
 _PAIR_ERRORS = (InputError, OSError)  # a broken backend would fail every pair, so it ends the job
-_NO_OUTLINE = Note("Left out the visible picture's outline, which JPEG cannot hold; the other formats can")
+_NO_OUTLINE = Note("JPEG holds no transparency, so the picture is black outside its outline; the other formats keep it")
 _SIDECAR = Note("The georeferencing is in a .aux.xml file beside the picture; keep the two together, or write a TIFF")
 
 

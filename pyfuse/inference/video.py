@@ -27,12 +27,13 @@ from pyfuse.io import LoadedPair, OutputGuard, Picture
 from pyfuse.io.footage import Footage, footage_of_pairs, match_frames, open_footage
 from pyfuse.io.metadata import LEFT_OUT
 from pyfuse.io.paths import check_file, refuse_unread_format
-from pyfuse.io.picture import MAX_MEGAPIXELS, to_unit
+from pyfuse.io.picture import MAX_MEGAPIXELS
 from pyfuse.io.read import PairSource
 from pyfuse.io.thermal import Window
 from pyfuse.io.video import Frame, VideoHeader
 from pyfuse.io.video_pixels import Colour, Yuv
 from pyfuse.io.video_write import TIME_TAG, Write, codec_for, write_video
+from pyfuse.io.write import outline_of, over_black
 from pyfuse.models import ModelSource, spec_of
 from pyfuse.models.checkpoint import PathLike
 from pyfuse.models.registry import model_files
@@ -174,10 +175,11 @@ def fuse_video(
         footage = opened(loader)
         rig = [Path(alignment)] if isinstance(alignment, str | os.PathLike) else []
         guard = OutputGuard([*footage.files, *model_files(model, weights), *rig], overwrite=overwrite)
-        (guard := guard.made_from(footage.files)).check(output)
+        guard = guard.made_from(footage.files)
+        guard.check(output)
         # Where white must be inferred, all frames are read for it, so that a dark opening is shown like the rest.
         first = next(footage.vi)
-        white = _white_of([first]) and _white_of(opened(FrameLoader(options)).vi)
+        white = _white_of(opened(FrameLoader(options)).vi) if _white_of([first]) else 0
         header = _header(footage, options)
         write = stack.enter_context(write_video(output, guard, header, depth, None if mute or vi.is_dir() else vi))
         stack.enter_context(evaluating(fuser.model))  # once, since frames may overlap
@@ -248,13 +250,7 @@ def _prepare(fuser: Fuser, frame: LoadedPair | Picture, stored: object, white: f
         return lambda: stored._replace(y=fuse_luma())
     vi = under_white(frame if isinstance(frame, Picture) else frame.vi, white)
     show = partial(fuser.show_visible, vi) if isinstance(frame, Picture) else fuser.prepare(frame._replace(vi=vi))
-    return lambda: _over_black(show(), vi)
-
-
-def _over_black(fused: np.ndarray, vi: Picture) -> np.ndarray:
-    """The codecs hold no alpha, so what is missing from the visible picture shows black."""
-    opacity = vi.valid if vi.alpha is None else to_unit(vi.alpha)
-    return fused if opacity is None else np.rint(fused.T * opacity.T).T.astype(fused.dtype, order="C")
+    return lambda: over_black(show(), outline_of(vi))
 
 
 def _read_ahead(frames: Iterator[Frame], reader: ThreadPoolExecutor) -> Iterator[Frame]:

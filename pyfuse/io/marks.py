@@ -101,10 +101,10 @@ def _framed(mark: bytes, suffix: str, tail: bytes) -> bytes | None:
 
 
 def _count_in_header(file: BinaryIO, suffix: str, added: int) -> None:
-    """RIFF and Matroska state their length at their start."""
+    """BMP, RIFF and Matroska state their length at their start."""
     file.seek(0)
-    if suffix == ".webp":
-        place, layout = 4, struct.Struct("<I")
+    if suffix in (".bmp", ".webp"):
+        place, layout = 2 if suffix == ".bmp" else 4, struct.Struct("<I")
     elif suffix in (".mkv", ".webm") and (segment := _SEGMENT.search(file.read(_TAIL_BYTES))):
         place, layout = segment.end(), struct.Struct(">Q")
     else:

@@ -53,6 +53,7 @@ _STORED_AXES = (0x9214, 0xA214, Base.FocalPlaneXResolution, Base.FocalPlaneYReso
 _GEOTIFF = (33550, 33922, 34264, 34735, 34736, 34737, 50844)
 _PLACES = {GPS.GPSLatitude, GPS.GPSLongitude, GPS.GPSDestLatitude, GPS.GPSAreaInformation}
 _XMP_ORIENTATION = re.compile(rb"""(tiff:Orientation(?:\s*=\s*["']|>)\s*)[2-8]""")
+_SRGB = 1
 _LARGEST_TAG = 2**13  # a JPEG has 64 KiB for all of them
 
 
@@ -96,7 +97,7 @@ class Metadata:
         exif.update(_writable(self.main, None) | {Base.Software: SOFTWARE})
         photo = _writable(self.photo, IFD.Exif)
         if photo:
-            photo |= {Base.ExifImageWidth: width, Base.ExifImageHeight: height}
+            photo |= {Base.ExifImageWidth: width, Base.ExifImageHeight: height, Base.ColorSpace: _SRGB}
         if fingerprint:
             photo[Base.ImageUniqueID] = fingerprint
         for pointer, tags in ((IFD.Exif, photo), (IFD.GPSInfo, _writable(self.gps, IFD.GPSInfo))):

@@ -19,8 +19,8 @@ from pyfuse.errors import InputError
 from pyfuse.io.marks import read_mark
 from pyfuse.io.metadata import Metadata, Tags
 from pyfuse.io.outputs import TIFF_SUFFIXES, OutputGuard, check_format
-from pyfuse.io.picture import Picture, white_level
-from pyfuse.io.raster import Georeference
+from pyfuse.io.picture import Picture, bands, white_level
+from pyfuse.io.raster import Georeference, sidecars
 
 JPEG_SUFFIXES = (".jpg", ".jpeg")
 
@@ -60,7 +60,7 @@ def write_image(
         pixels: sRGB or grey, in which the type's largest value is white.
         metadata: A picture's `metadata()`. Its georeferencing goes into a TIFF, and else into PATH.aux.xml.
         fingerprint: Stored as EXIF's ImageUniqueID.
-        alpha: (H, W) opacity, as bool, uint8 or uint16. JPEG holds none.
+        alpha: (H, W) opacity, as bool, uint8 or uint16. JPEG holds none, and shows the picture over black.
         keep_metadata: Also write the tags that may identify a place, camera or person, and XMP.
         guard: Decides what may be replaced. Without one, anything is.
 
@@ -72,13 +72,18 @@ def write_image(
     """
     target, metadata = Path(path), metadata or Metadata()
     in_tiff = check_format(target, 8 * pixels.itemsize) in TIFF_SUFFIXES
-    sidecar, place = sidecar_of(target), None if in_tiff else _aux_xml(metadata.geotiff, target)
-    with (guard or OutputGuard(overwrite=True)).writing(target, *([sidecar] if place else [])) as files:
+    sidecar, georeferencing = sidecar_of(target), None if in_tiff else _aux_xml(metadata.geotiff, target)
+    # GDAL would put the new picture where an earlier one lay, so that one's sidecar must go with it.
+    stale = not georeferencing and sidecar in sidecars(target).values() and (guard or read_mark(sidecar))
+    guard = guard or OutputGuard(overwrite=True)
+    if stale:
+        guard.check(sidecar)
+    with guard.writing(target, *([sidecar] if georeferencing else [])) as files:
         encode_image(files[0], pixels, metadata if keep_metadata else metadata.anonymous(), fingerprint, alpha)
-        if place:
-            files[1].write(place)
-    if not place and sidecar.is_file() and (mark := read_mark(sidecar)) and mark.intact:
-        sidecar.unlink(missing_ok=True)  # it placed the picture that has just been replaced
+        if georeferencing:
+            files[1].write(georeferencing)
+    if stale:
+        sidecar.unlink(missing_ok=True)
 
 
 def encode_image(
@@ -104,7 +109,7 @@ def encode_image(
         colour = np.broadcast_to(np.atleast_3d(pixels), (height, width, 3))
         file.write(imagecodecs.bmp_encode(np.ascontiguousarray(_with_alpha(colour, alpha))))
     else:
-        pixels = _with_alpha(pixels, None if suffix in JPEG_SUFFIXES else alpha)
+        pixels = over_black(pixels, alpha) if suffix in JPEG_SUFFIXES else _with_alpha(pixels, alpha)
         file.write(_encoded(pixels, exif=exif.tobytes(), xmp=metadata.xmp, **_SAVE_OPTIONS[suffix]))
 
 
@@ -115,15 +120,30 @@ def outline_of(picture: Picture) -> np.ndarray | None:
     return picture.alpha * picture.valid
 
 
+def over_black(pixels: np.ndarray, alpha: np.ndarray | None) -> np.ndarray:
+    """For JPEG and video, which hold no alpha, and would otherwise show what it hides."""
+    if alpha is None:
+        return pixels
+    result = np.empty(pixels.shape, pixels.dtype)
+    for rows in bands(pixels):
+        opacity = alpha[rows] / np.float32(_opaque(alpha))
+        result[rows] = np.rint(pixels[rows] * (opacity[..., None] if pixels.ndim == 3 else opacity))
+    return result
+
+
 def sidecar_of(path: Path) -> Path:
     """Where GDAL looks for the georeferencing of a format that holds none."""
     return path.with_name(f"{path.name}.aux.xml")
 
 
+def _opaque(alpha: np.ndarray) -> int:
+    return 1 if alpha.dtype == bool else white_level(alpha.dtype)
+
+
 def _with_alpha(pixels: np.ndarray, alpha: np.ndarray | None) -> np.ndarray:
     if alpha is None:
         return pixels
-    have, want = 1 if alpha.dtype == bool else white_level(alpha.dtype), white_level(pixels.dtype)
+    have, want = _opaque(alpha), white_level(pixels.dtype)
     levels = np.rint(np.arange(have + 1) * want / have).astype(pixels.dtype)
     levels[1:] = levels[1:].clip(1)  # what is all but transparent must not become missing
     return np.dstack([pixels, levels[alpha.view(np.uint8) if alpha.dtype == bool else alpha]])

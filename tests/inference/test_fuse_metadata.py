@@ -7,6 +7,7 @@ from PIL import Image, ImageOps, PngImagePlugin
 from PIL.ExifTags import GPS, IFD, Base
 from torch import nn
 
+from pyfuse.errors import InputError
 from pyfuse.inference import fuse_file, fuse_folder
 from pyfuse.io import find_pairs, write_image
 from pyfuse.io.metadata import LEFT_OUT, Metadata, is_geotiff
@@ -56,7 +57,7 @@ def test_keeping_carries_exif_gps_and_xmp_over_but_nothing_stale(photo, tmp_path
         assert (exif[Base.Make], exif[Base.Software]) == ("Acme", "pyfuse")
         assert exif.get_ifd(IFD.GPSInfo) == POSITION
         taken = {Base.DateTimeOriginal: "2024:05:06 07:08:09", Base.ExifImageWidth: 6, Base.ExifImageHeight: 10}
-        assert exif.get_ifd(IFD.Exif) == taken
+        assert exif.get_ifd(IFD.Exif) == taken | {Base.ColorSpace: 1}  # sRGB
         assert image.info["xmp"] == XMP.replace(b'"6"', b'"1"')
         assert ImageOps.exif_transpose(image).size == (6, 10)
     assert "Zoë".encode() in (tmp_path / f"out.{suffix}").read_bytes()
@@ -151,6 +152,27 @@ def test_a_turned_raster_keeps_its_place_in_every_format(tmp_path, suffix):
     fuse_file(source, source, output, Visible(), strip_metadata=True)
     assert sorted(tmp_path.iterdir()) == [source, output]
     assert not is_geotiff(output)
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg"])
+def test_a_sidecar_that_a_gis_rewrote_never_places_a_stripped_result(tmp_path, suffix):
+    rasterio = pytest.importorskip("rasterio")
+    source, output = tmp_path / "a.tif", tmp_path / f"out.{suffix}"
+    tifffile.imwrite(source, PIXELS[..., 0], extratags=GEOTIFF)
+    fuse_file(source, source, output, Visible())
+    with rasterio.open(output) as result:
+        result.stats()  # which GDAL stores in the sidecar
+    with pytest.raises(InputError, match=r"aux\.xml: exists"):
+        fuse_file(source, source, output, Visible(), strip_metadata=True)
+    fuse_file(source, source, output, Visible(), strip_metadata=True, overwrite=True)
+    assert sorted(tmp_path.iterdir()) == [source, output]
+
+
+def test_a_sidecar_of_mere_statistics_is_left_alone(tmp_path):
+    Image.new("L", (10, 6)).save(source := tmp_path / "a.png")
+    (sidecar := tmp_path / "out.png.aux.xml").write_text("<PAMDataset><PAMRasterBand band='1'/></PAMDataset>")
+    fuse_file(source, source, tmp_path / "out.png", Visible())
+    assert sidecar.exists()
 
 
 def test_control_points_reach_the_sidecar(tmp_path):

@@ -37,6 +37,21 @@ def test_a_dark_result_of_sixteen_bits_stays_dark(tmp_path, suffix, alpha):
     np.testing.assert_array_equal(picture.valid, alpha)
 
 
+@pytest.mark.parametrize("shape", [(8, 24), (8, 24, 3)])
+def test_jpeg_never_shows_what_alpha_hides(tmp_path, shape):
+    alpha = np.tile(np.uint8([0, 51, 255]).repeat(8), (8, 1))
+    write_image(path := tmp_path / "a.jpg", np.full(shape, 200, np.uint8), alpha=alpha)
+    assert imagecodecs.imread(path)[4, 4::8].reshape(3, -1)[:, 0].tolist() == [0, 40, 200]
+
+
+@pytest.mark.parametrize(("suffix", "start", "uncounted"), [("bmp", 2, 0), ("webp", 4, 8)])
+@pytest.mark.parametrize("alpha", [None, np.eye(8, 9) == 0])
+def test_the_length_in_a_header_includes_the_mark(tmp_path, suffix, start, uncounted, alpha):
+    write_image(path := tmp_path / f"a.{suffix}", PIXELS, alpha=alpha)
+    content = path.read_bytes()
+    assert int.from_bytes(content[start : start + 4], "little") == len(content) - uncounted
+
+
 @pytest.mark.parametrize("big", [False, True])
 @pytest.mark.parametrize(("colours", "dtype"), [(1, np.uint8), (3, np.uint8), (1, np.uint16), (3, np.uint16)])
 def test_gdal_reads_a_raster_as_compressed_tiles_with_its_outline(tmp_path, monkeypatch, big, colours, dtype):
