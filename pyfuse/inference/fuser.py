@@ -1,5 +1,6 @@
 """The one runner. Pictures, tensors and video frames all take this path: window, warp, model, `render`."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, fields, replace
@@ -11,18 +12,17 @@ import torch
 from torch import Tensor, nn
 
 from pyfuse.alignment import PairOptions, Warp, plan_registration
-from pyfuse.alignment.registration import is_masked, register_pair
 from pyfuse.devices import MAX_PINNED_BYTES, as_tensor, cache_tensors, choose_device, download, is_cuda
 from pyfuse.errors import InputError, about
 from pyfuse.inference.forward import evaluating, first_weight, fits_graph, forward
 from pyfuse.inference.output_check import OutputCheck, sample_sources, summarise
 from pyfuse.inference.render import STYLES, model_input, render, to_luma
 from pyfuse.inference.replay import Replay, replay_of
-from pyfuse.inference.sources import Sources, as_array, register_arrays, register_tensors, uploaded
+from pyfuse.inference.sources import Sources, as_array, register_arrays, register_tensors, uploaded, visible_tensor
 from pyfuse.inference.temporal import FrameStatistics, History
 from pyfuse.io import ImageSource, LoadedPair, Picture
 from pyfuse.io.picture import MAX_MEGAPIXELS
-from pyfuse.io.thermal import Window, apply_window
+from pyfuse.io.thermal import Window
 from pyfuse.models.bcmfifuse import BCMFIFuse
 from pyfuse.models.checkpoint import PathLike
 from pyfuse.models.registry import SHIPPED, SHIPPED_FOR_FLOAT16, ModelSource, resolve_model
@@ -139,19 +139,9 @@ class Fuser:
         history = self._history
         pair = history.with_steady_white(pair) if history else pair
         plan, frame = history.next_frame(pair, vi_window) if history else (plan_registration(pair, self.options), None)
-        ir, vi = pair.ir.pixels, self._visible(pair.vi)
-
-        def masked(device: torch.device) -> Sources:
-            _, ir, filled, coverage = register_pair(pair, plan)
-            seen = None if pair.vi.valid is None else self._visible(replace(pair.vi, pixels=filled))
-            return uploaded(device, as_tensor(ir), None if coverage is None else as_tensor(coverage), vi, seen)
-
-        if is_masked(pair):
-            return partial(self._fuse_from_host, pair.name, masked, vi[0, 0].numel(), vi_window, frame)
-        if ir.dtype not in (np.uint8, np.uint16):  # those travel to a GPU as they are
-            ir = apply_window(ir[plan.rows, plan.columns], plan.window, black_hot=plan.black_hot)
-        sources = partial(register_arrays, plan, as_tensor(ir, ir.dtype), vi)
-        return partial(self._fuse_from_host, pair.name, sources, max(ir.size, vi[0, 0].numel()), vi_window, frame)
+        pair = pair._replace(vi=replace(pair.vi, pixels=self._channels(pair.vi)))
+        pixels = max(pair.ir.pixels[plan.rows, plan.columns].size, math.prod(pair.vi.pixels.shape[:2]))
+        return partial(self._fuse_from_host, pair.name, register_arrays(pair, plan), pixels, vi_window, frame)
 
     def fuse_registered(self, ir: np.ndarray, vi: np.ndarray, coverage: np.ndarray | None = None) -> np.ndarray:
         """The picture for what `pyfuse.alignment.read_registered` gave. Only the style and the depth apply.
@@ -166,7 +156,7 @@ class Fuser:
             raise InputError(f"a registered pair has one size, but ir is {ir.shape} and vi is {vi.shape}")
         if ir.dtype.kind != "f":
             raise InputError(f"registered infrared is floats in 0-1, not {ir.dtype}")
-        infrared, visible = as_tensor(ir).clone(), self._visible(Picture(vi))  # a model may write over its input
+        infrared, visible = as_tensor(ir).clone(), visible_tensor(vi)  # a model may write over its input
         covered = None if coverage is None else as_tensor(coverage).clamp(0, 1).nan_to_num_()
         return self._fuse_from_host(
             None, lambda device: uploaded(device, infrared, covered, visible), ir.size, None, None
@@ -206,13 +196,12 @@ class Fuser:
         """
         nothing = torch.zeros(1, 1, *vi.pixels.shape[:2], dtype=torch.float32, device=_CPU)
         style, dtype = self.options.style, _DEPTHS[self.options.depth]
-        return as_array(render(nothing, self._visible(vi), nothing, nothing, style, dtype))
+        return as_array(render(nothing, visible_tensor(self._channels(vi)), nothing, nothing, style, dtype))
 
-    def _visible(self, vi: Picture) -> Tensor:
-        pixels = vi.pixels
-        if self._history and vi.stored_in_colour and pixels.ndim == 2:
-            pixels = np.dstack([pixels] * 3)  # a black frame is read as grey, but must come out like the others
-        return as_tensor(pixels, np.float64 if pixels.itemsize > 8 else pixels.dtype.newbyteorder("="))
+    def _channels(self, vi: Picture) -> np.ndarray:
+        """The pixels. A stream's black frame is read as grey, but must come out like the others."""
+        in_colour = self._history and vi.stored_in_colour
+        return np.dstack([vi.pixels] * 3) if in_colour and vi.pixels.ndim == 2 else vi.pixels
 
     def _fuse_from_host(
         self,

@@ -1,7 +1,7 @@
 """Brings a pair, of arrays or of tensors, onto one device and one grid of pixels, with as few copies as it allows."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,11 +13,11 @@ from pyfuse.alignment import Alignment, PairOptions, Registration, plan_registra
 from pyfuse.alignment.registration import is_masked, register_pair
 from pyfuse.alignment.transform import resizing, size_of
 from pyfuse.devices import as_tensor, upload
-from pyfuse.inference.render import to_luma
-from pyfuse.io import load_infrared, luma
-from pyfuse.io.picture import is_unit_range, to_unit
+from pyfuse.inference.render import to_luma, to_unit
+from pyfuse.io import LoadedPair, load_infrared, luma
+from pyfuse.io.picture import is_unit_range
 from pyfuse.io.read import series_window
-from pyfuse.io.thermal import Window, meets_window
+from pyfuse.io.thermal import Window, apply_window, meets_window
 
 _PIXELS_TO_CHECK_WINDOW = 2**12  # finding a window takes them all, or a small hot target would be missed
 _AS_IT_IS = Registration(slice(None), (0, 255), False, None)
@@ -36,12 +36,33 @@ def uploaded(device: torch.device, *tensors: Any) -> Sources:
     return Sources._make(x if x is None else upload(x, device) for x in Sources(*tensors))
 
 
-def register_arrays(plan: Registration, raw: Tensor, vi: Tensor, device: torch.device) -> Sources:
-    """`plan.apply`, but floats were windowed on the host, and an 8-bit picture is left for one kernel to scale."""
-    raw, vi, shape = upload(raw, device), upload(vi, device), vi.shape[2:]
-    if raw.dtype == torch.uint8 and plan._replace(warp=None) == _AS_IT_IS:
-        return Sources(*plan.apply_warp(to_luma(raw), shape), vi) if plan.warp else Sources(raw, None, vi)
-    return Sources(*(plan.apply_warp(raw, shape) if raw.is_floating_point() else plan.apply(raw, shape)), vi)
+def register_arrays(pair: LoadedPair, plan: Registration) -> Callable[[torch.device], Sources]:
+    """A function that registers a loaded pair on a device. Missing pixels are filled, and so warped, on the host."""
+    vi, shape = visible_tensor(pair.vi.pixels), pair.vi.pixels.shape
+
+    def on_host(device: torch.device) -> Sources:
+        _, ir, filled, coverage = register_pair(pair, plan)
+        seen = None if pair.vi.valid is None else visible_tensor(filled)
+        return uploaded(device, as_tensor(ir), None if coverage is None else as_tensor(coverage), vi, seen)
+
+    def on_device(device: torch.device) -> Sources:
+        ir, visible = upload(raw, device), upload(vi, device)
+        if ir.dtype == torch.uint8 and plan._replace(warp=None) == _AS_IT_IS:  # which one kernel scales later
+            return Sources(*plan.apply_warp(to_luma(ir), shape), visible) if plan.warp else Sources(ir, None, visible)
+        return Sources(*(plan.apply_warp if ir.is_floating_point() else plan.apply)(ir, shape), visible)
+
+    if is_masked(pair):
+        return on_host
+    pixels = pair.ir.pixels
+    if pixels.dtype not in (np.uint8, np.uint16):  # those travel to a GPU as they are
+        pixels = apply_window(pixels[plan.rows, plan.columns], plan.window, black_hot=plan.black_hot)
+    raw = as_tensor(pixels, pixels.dtype)
+    return on_device
+
+
+def visible_tensor(pixels: np.ndarray) -> Tensor:
+    """(1, C, H, W) in the pixels' own type, as far as torch has it."""
+    return as_tensor(pixels, np.float64 if pixels.itemsize > 8 else pixels.dtype.newbyteorder("="))
 
 
 def register_tensors(ir: Tensor, vi: Tensor, options: PairOptions) -> Sources:
@@ -62,7 +83,7 @@ def register_tensors(ir: Tensor, vi: Tensor, options: PairOptions) -> Sources:
             grey = raw if raw.shape[1] == 1 else luma(raw.movedim(1, -1).float()).unsqueeze(1)
             pairs.append(Sources(*plan.apply(grey, vi.shape[2:]), visible))
         else:
-            pairs.append(_registered_on_host(raw, visible, options))
+            pairs.append(_through_arrays(raw, visible, options))
     irs, coverages, vis, fills = zip(*pairs, strict=True)
 
     def joined(parts: Sequence[Tensor | None], defaults: Iterable[Tensor]) -> Tensor | None:
@@ -74,16 +95,11 @@ def register_tensors(ir: Tensor, vi: Tensor, options: PairOptions) -> Sources:
     return Sources(torch.cat(irs), joined(coverages, map(torch.ones_like, irs)), shown, joined(fills, vis))
 
 
-def _registered_on_host(ir: Tensor, vi: Tensor, options: PairOptions) -> Sources:
+def _through_arrays(ir: Tensor, vi: Tensor, options: PairOptions) -> Sources:
     pair = options.load(_on_host(ir), _on_host(vi))
-    _, infrared, filled, coverage = register_pair(pair, plan_registration(pair, options))
-
-    def like_vi(pixels: np.ndarray) -> Tensor:
-        return as_tensor(to_unit(pixels)).expand(vi.shape).contiguous()
-
-    covered = None if coverage is None else as_tensor(coverage)
-    seen = None if pair.vi.valid is None else like_vi(filled)
-    return uploaded(vi.device, as_tensor(infrared), covered, like_vi(pair.vi.pixels), seen)
+    infrared, coverage, *visible = register_arrays(pair, plan_registration(pair, options))(vi.device)
+    shown, filled = (None if x is None else to_unit(x).expand(vi.shape).contiguous() for x in visible)
+    return Sources._make((to_luma(infrared) if infrared.dtype == torch.uint8 else infrared, coverage, shown, filled))
 
 
 def _plan(ir: Tensor, vi: Tensor, displayable: bool, options: PairOptions) -> Registration | None:
