@@ -16,12 +16,14 @@ from pyfuse.alignment.missing import filled_infrared, filled_visible
 from pyfuse.alignment.transform import Alignment, corner_distance, overlapping, overlaps, resizing, same_aspect, size_of
 from pyfuse.devices import as_tensor
 from pyfuse.errors import InputError, about
+from pyfuse.io.flir import CameraRecord
 from pyfuse.io.picture import MAX_MEGAPIXELS, LoadedPair, Picture, brightness, to_unit
 from pyfuse.io.raster import Placement
 from pyfuse.io.read import ImageSource, load_pair
 from pyfuse.io.thermal import Window, apply_window, as_window, scene_rows
 
 _SAME_VIEW = 0.03  # of the visible diagonal: how far the corners of one view may be apart, on average
+_PARALLAX = 0.05  # the same, for an estimate to correct a matrix that a reader states
 _UNREGISTERED = "{align:True} registers them, and {stretch:True} fits one to the other as it is"
 
 
@@ -241,8 +243,8 @@ def plan_registration(pair: LoadedPair, options: PairOptions) -> Registration:
     """Chooses the rows, the window and the warp for a loaded pair.
 
     The warp is the first of these that applies: `options.alignment`; an estimate, with `options.align`; a resize, with
-    `options.stretch`; two rasters' coordinates; the file's placement, unless the pictures give a trustworthy estimate
-    that differs; none, for equal sizes; and a resize. InputError is raised if the warp misses the visible picture, or
+    `options.stretch`; two rasters' coordinates; the file's placement, which a trustworthy estimate may
+    correct; none, for equal sizes; and a resize. InputError is raised if the warp misses the visible picture, or
     if a resize would join evidently different views.
 
     >>> import numpy as np
@@ -293,16 +295,19 @@ def _choose_warp(pair: LoadedPair, window: Window, options: PairOptions) -> Warp
     pictures = filled_infrared(pair.ir, window, options.black_hot)[0], brightness(filled_visible(pair.vi))
     if options.align:
         return estimate_alignment([pictures], "auto" if options.align is True else options.align)
-    if placement is not None:  # a camera's record holds at one distance only
-        if not overlaps(found := second_opinion(pictures, Alignment(placement, ir_size, vi_size))):
-            cause = "the recorded alignment puts the infrared outside the visible picture"
-            raise InputError(cause, remedy="give an {alignment} made from points, or {stretch:True}")
-        return found
     sizes = f"{ir_size[0]}x{ir_size[1]} and {vi_size[0]}x{vi_size[1]}"
-    if not same_aspect(ir_size, vi_size):
+    if placement is None and not same_aspect(ir_size, vi_size):
         raise InputError(f"{sizes} have different aspect ratios", remedy=_UNREGISTERED)
-    found = second_opinion(pictures, resize)  # most cameras are 4:3, so equal shapes say little about views
-    if (apart := corner_distance(found.matrix, resize.matrix, ir_size)) > _SAME_VIEW * math.hypot(*vi_size):
-        cause = f"{sizes} show different fields of view, with corners {apart:.0f} pixels apart"
-        raise InputError(cause, remedy=_UNREGISTERED)
-    return resize
+    given = resize if placement is None else Alignment(np.asarray(placement), ir_size, vi_size)
+    found = second_opinion(pictures, given)  # most cameras are 4:3, so equal shapes say little about views
+    apart, diagonal = corner_distance(found.matrix, given.matrix, ir_size), math.hypot(*vi_size)
+    if placement is None:
+        if apart > _SAME_VIEW * diagonal:
+            cause = f"{sizes} show different fields of view, with corners {apart:.0f} pixels apart"
+            raise InputError(cause, remedy=_UNREGISTERED)
+        return resize
+    chosen = found if isinstance(placement, CameraRecord) or apart < _PARALLAX * diagonal else given
+    if not overlaps(chosen):
+        cause = "the recorded alignment puts the infrared outside the visible picture"
+        raise InputError(cause, remedy="give an {alignment} made from points, or {stretch:True}")
+    return chosen

@@ -25,6 +25,10 @@ _ZOOM_OFFSET = 0x36C  # in the camera's record
 _PNG_MAGIC = b"\x89PNG"
 
 
+class CameraRecord(np.ndarray):
+    """A placement that holds at one distance only, so that the pictures may overrule it however far they disagree."""
+
+
 def open_flir(file: BinaryIO | Image.Image, max_megapixels: float) -> Contents | None:
     """The contents of a JPEG that carries FLIR's data, and None for any other."""
     image = file if isinstance(file, Image.Image) else Image.open(file)
@@ -143,4 +147,4 @@ def _placement(
         x, y = -x if turn in (2, 3, 6, 7) else x, -y if turn in (3, 4, 7, 8) else y
     source, target = ((np.array(reduce(upright, turns, pixels).shape[1::-1]) - 1) / 2 for pixels in (counts, photo))
     left, top = target + np.array([x, y]) - scale * source
-    return np.array([[scale, 0, left], [0, scale, top], [0, 0, 1]])
+    return np.array([[scale, 0, left], [0, scale, top], [0, 0, 1]]).view(CameraRecord)

@@ -9,6 +9,7 @@ from pyfuse.alignment import Alignment, PairOptions, plan_registration, read_reg
 from pyfuse.alignment.transform import corner_distance, shift
 from pyfuse.errors import InputError
 from pyfuse.io import load_pair, read_infrared
+from pyfuse.io.flir import CameraRecord
 from tests.alignment.scenes import IR_SIZE, TRUTH, VI_SIZE, scene
 
 IR, VI = np.random.default_rng(0).integers(256, size=(2, 12, 16), dtype=np.uint8)
@@ -78,12 +79,17 @@ def test_telemetry_is_cut_off_unless_an_alignment_counts_its_rows():
     assert plan_registration(load_pair(framed, vi), options).rows == slice(None)
 
 
-@pytest.mark.parametrize("error", [14, 40, 5000])
-def test_a_trusted_estimate_corrects_a_files_placement(error):
-    recorded = shift(error, 0) @ TRUTH
+@pytest.mark.parametrize(("error", "kind"), [(14, np.ndarray), (40, CameraRecord), (5000, CameraRecord)])
+def test_a_trusted_estimate_corrects_a_files_placement(error, kind):
+    recorded = (shift(error, 0) @ TRUTH).view(kind)
     warp = plan_registration(load_pair(*scene(0))._replace(placement=recorded), PairOptions()).warp
     assert (warp.ir_size, warp.vi_size) == (IR_SIZE, VI_SIZE)
     assert corner_distance(warp.matrix, TRUTH, IR_SIZE) < 1
+
+
+def test_a_readers_matrix_is_not_overruled_from_afar():
+    pair = load_pair(*scene(0))._replace(placement=shift(40, 0) @ TRUTH)
+    assert corner_distance(plan_registration(pair, PairOptions()).warp.matrix, pair.placement, IR_SIZE) == 0
 
 
 def test_a_files_placement_may_be_a_warp_and_options_override_it():

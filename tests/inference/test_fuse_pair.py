@@ -16,6 +16,7 @@ from pyfuse.demo import night_scene
 from pyfuse.errors import InputError
 from pyfuse.inference import FuseOptions, Fuser, fuse_file, fuse_folder, fuse_stream, fuse_video
 from pyfuse.io import load_pair, luma
+from pyfuse.io.flir import CameraRecord
 from pyfuse.models import BCMFIFuse, ModelSpec, load_weights
 from pyfuse.models.registry import shipped_path
 
@@ -189,7 +190,8 @@ def test_equal_shapes_do_not_hide_different_views():
 
 @pytest.mark.parametrize("error", [12, 150])
 def test_a_cameras_record_is_corrected_by_a_trusted_estimate(error):
-    pair = load_pair(*night_scene()[:2])._replace(placement=np.array([[1.0, 0, error], [0, 1, 0], [0, 0, 1]]))
+    record = np.array([[1.0, 0, error], [0, 1, 0], [0, 0, 1]]).view(CameraRecord)
+    pair = load_pair(*night_scene()[:2])._replace(placement=record)
     assert plan_registration(pair, FuseOptions()).warp.matrix[0, 2] == pytest.approx(0, abs=2)
 
 
