@@ -33,7 +33,7 @@ def align(
     """Find how a rig's infrared pictures lie over its visible ones."""
     from pyfuse.io import OutputGuard, Pair, Pairing, find_pairs
     from pyfuse.io.picture import MAX_MEGAPIXELS
-    from pyfuse.io.raster import sidecars
+    from pyfuse.io.raster import with_sidecars
     from pyfuse.io.read import check_headers, series_window
     from pyfuse.io.write import encode_image
 
@@ -60,11 +60,7 @@ def align(
     fitting.kinds_to_try(kind)
     options, pairs = PairOptions(**pair.given()), rig.spread(pairing.pairs)
     pictures = [path for used in (pairs[:1] if points else pairs) for path in (used.ir, used.vi)]
-    sources = [
-        *pictures,
-        *(file for path in pictures for file in sidecars(path).values()),
-        *([points] if points else []),
-    ]
+    sources = with_sidecars(*pictures) + ([points] if points else [])
     guard = OutputGuard([*given, *pairing.files, *sources], overwrite=overwrite).made_from(sources)
     guard.check(output)
     guard.claim(preview)

@@ -128,7 +128,16 @@ def named(source: Picture | np.ndarray, name: str, max_megapixels: float = np.in
         raise InputError(f"`valid` must be a boolean array of shape {pixels.shape[:2]}", subject=name)
     if alpha is not None and (getattr(alpha, "dtype", None) not in ("u1", "u2") or alpha.shape != pixels.shape[:2]):
         raise InputError(f"`alpha` must be a uint8 or uint16 array of shape {pixels.shape[:2]}", subject=name)
+    if isinstance(pixels, np.ma.MaskedArray):  # as rasterio and netCDF4 give no-data
+        return masked(replace(picture, pixels=pixels.data), ~np.atleast_3d(np.ma.getmaskarray(pixels)).all(axis=2))
     return picture
+
+
+def masked(picture: Picture, valid: np.ndarray | None) -> Picture:
+    """The picture with the pixels missing, too, at which `valid` is false."""
+    if valid is None or valid.all():
+        return picture
+    return replace(picture, valid=valid if picture.valid is None else picture.valid & valid)
 
 
 def check_shape(shape: tuple[int, ...], subject: Subject, max_megapixels: float) -> None:

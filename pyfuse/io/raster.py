@@ -6,6 +6,7 @@ and the sidecars, in memory. Rasters that state the same are on one grid, and ne
 
 import io
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -203,6 +204,22 @@ def sidecars(path: Path) -> dict[str, Path]:
     if found[".wld"]:
         found[".prj"] = first(stem, ".prj")
     return {ending: file for ending, file in found.items() if file}
+
+
+def stated_no_data(path: Path) -> str | None:
+    """The no-data value in a picture's .aux.xml."""
+    aux = Path(f"{path}.aux.xml")
+    found = os.path.isfile(aux) and re.search(rb"<NoDataValue[^<>]*>([^<]+)<", _read(aux))  # noqa: PTH113
+    return found[1].decode() if found else None
+
+
+def with_sidecars(*pictures: Path) -> list[Path]:
+    """The pictures, and every file beside them that has a say in where they lie or what is missing."""
+    files = []
+    for path in pictures:
+        masks = [Path(f"{path}.msk"), *([Path(f"{path}.aux.xml")] if stated_no_data(path) else [])]
+        files += [path, *dict.fromkeys([*sidecars(path).values(), *filter(os.path.isfile, masks)])]
+    return files
 
 
 def _georeference(picture: Picture) -> Georeference | None:

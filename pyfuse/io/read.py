@@ -22,7 +22,7 @@ from pyfuse.io.paths import check_file, refuse_unread_format
 from pyfuse.io.picture import MAX_MEGAPIXELS, LoadedPair, Picture, check_shape, named, to_unit
 from pyfuse.io.raster import place
 from pyfuse.io.thermal import SeriesWindow, Window, check_window, meets_window
-from pyfuse.io.tiff import open_tiff
+from pyfuse.io.tiff import open_tiff, with_gdal_masks
 
 ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray | Picture
 """What a picture may be given as: a path, a PIL image, a channels-last array, or a `Picture`."""
@@ -235,11 +235,11 @@ def load_picture(source: ImageSource, role: str, *, max_megapixels: float = MAX_
     name = _name(source, role)
     if isinstance(source, np.ndarray | Picture):
         return named(source, name)
+    file = getattr(source, "filename", None) if isinstance(source, Image.Image) else source
     with _opened(source, name, max_megapixels) as contents:
         decode = contents.infrared if role == "ir" and contents.infrared else contents.picture
         picture = named(decode(), name, max_megapixels)
-    file = getattr(source, "filename", None) if isinstance(source, Image.Image) else source
-    return replace(picture, path=Path(os.fsdecode(file))) if file else picture
+        return with_gdal_masks(replace(picture, path=(path := Path(os.fsdecode(file)))), path) if file else picture
 
 
 def read_infrared(
