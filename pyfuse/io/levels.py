@@ -16,6 +16,7 @@ _SAMPLE_PIXELS = 2**18
 # A satellite's band is shown up to half as much again as this percentile, so that clouds and glints do not darken it.
 _BRIGHT_PERCENTILE = 98
 _HEADROOM = 1.5
+_NEARLY_WHITE = 0.9
 # JPEG's chroma noise stays under this spread between channels; a logo stays under this share of pixels.
 _COLOUR_SPREAD = 1 / 8
 _COLOUR_SHARE = 0.005
@@ -55,12 +56,22 @@ def as_infrared(picture: Picture, false_colour: bool) -> Picture:
 def as_visible(picture: Picture) -> Picture:
     """A stored picture as grey or RGB levels in sRGB, over the whole range of uint8, uint16 or 0-1."""
     in_colour = picture.stored_in_colour or picture.pixels.shape[2:] >= (3,)
-    picture, white, extremes = _with_white(picture)
-    pixels = picture.pixels
-    if pixels.dtype.kind == "u" and pixels.itemsize <= 2:
-        if white != (top := white_level(pixels.dtype)):
+    picture = _without_alpha(picture)
+    picture = replace(picture, pixels=(pixels := _grey_if_equal(picture.pixels)))
+    kind, top, white = pixels.dtype.kind, white_level(pixels.dtype), picture.white or picture.full_scale
+    if not white and (pixels.dtype == np.uint8 or (picture.profile and kind != "i")):  # which says what values mean
+        white = top
+    low, high = 0.0, 1.0
+    if not (kind == "u" and white):
+        valid, (low, high) = _measured(pixels, picture.valid, picture.name)
+        picture = replace(picture, valid=valid)
+    if not white:
+        picture = replace(picture, inferred_white=_infer_white(picture, low, high))
+        white = picture.inferred_white or 1
+    if kind == "u" and pixels.itemsize <= 2:
+        if white != top:
             pixels = np.rint((np.arange(top + 1) / white).clip(0, 1) * top).astype(f"u{pixels.itemsize}")[pixels]
-    elif pixels.dtype.kind != "f" or white != 1 or picture.valid is not None or extremes[0] < 0 or extremes[1] > 1:
+    elif kind != "f" or white != 1 or picture.valid is not None or low < 0 or high > 1:
         with np.errstate(over="ignore"):
             pixels = np.divide(pixels, white, dtype=np.float32)
         np.fmin(np.fmax(pixels, 0, out=pixels), 1, out=pixels)  # unlike clip, these leave no NaN
@@ -69,46 +80,52 @@ def as_visible(picture: Picture) -> Picture:
     return replace(finished, stored_in_colour=in_colour, profile=None)
 
 
-def find_white(picture: Picture) -> float:
-    """The sample value of white in a stored visible picture: its `white`, or what its file or its samples say."""
-    return _with_white(picture)[1]
-
-
-def _with_white(picture: Picture) -> tuple[Picture, float, Window]:
-    """The visible picture without alpha and with its whole mask; its white; and bounds of its valid samples."""
+def white_by_bit_depth(picture: Picture) -> float:
+    """White in a stored uint16 picture that must not be stretched as a satellite's band is, such as a fusion."""
     picture = _without_alpha(picture)
-    pixels, stated = _grey_if_equal(picture.pixels), picture.white or picture.full_scale
-    floating, sixteen_bits = pixels.dtype.kind == "f", pixels.dtype.str[1:] in ("u2", "i2")
-    if pixels.dtype == np.uint8 or (pixels.dtype.kind == "u" and stated):
-        return replace(picture, pixels=pixels), stated or 255, (0, white_level(pixels.dtype))
-    valid, (low, high) = _measured(pixels, picture.valid, picture.name)
-    picture = replace(picture, pixels=pixels, valid=valid)
-    if stated or (picture.profile and pixels.dtype.kind != "i"):  # a profile says what every value means
-        return picture, stated or white_level(pixels.dtype), (low, high)
-    displayable = floating and is_unit_range(low, high)
+    stated = picture.white or picture.full_scale or (65535 if picture.profile else None)
+    return stated or _full_scale(picture, _measured(picture.pixels, picture.valid, picture.name)[1][1])
+
+
+def _infer_white(picture: Picture, low: float, high: float) -> float | None:
+    """White, as the valid samples and their bounds tell it. None for floats that are ready to show."""
+    dtype, unit_range = picture.pixels.dtype, picture.pixels.dtype.kind == "f" and is_unit_range(low, high)
     is_raster = bool(picture.metadata().geotiff or (picture.path and sidecars(picture.path)))
-    if displayable and not is_raster:
-        return picture, 1, (low, high)
-    if not (sixteen_bits or is_raster):
-        cause = f"must be uint8, uint16, int16 or float in 0-1, not {pixels.dtype} with values from {low:g} to {high:g}"
+    if unit_range and not is_raster:
+        return None
+    if not (is_raster or dtype.str[1:] in ("u2", "i2")):
+        cause = f"must be uint8, uint16, int16 or float in 0-1, not {dtype} with values from {low:g} to {high:g}"
         raise InputError(cause, subject=picture.name, remedy="{visible_white} says which value is white")
-    full_scale = 1 if displayable else next((2**bits - 1 for bits in _DEPTHS if high < 2**bits), high)
-    white = _infer_white(picture, full_scale, high, is_raster)
-    return replace(picture, inferred_white=white), white, (low, high)
-
-
-def _infer_white(picture: Picture, full_scale: float, high: float, is_raster: bool) -> float:
-    """`full_scale`, unless the samples were widened from fewer bits, or are a raster's and lie mostly far below it."""
-    if full_scale == 65535 and not is_raster:
+    full_scale = 1 if unit_range else _full_scale(picture, high)
+    # Without coordinates, a band is told from a photo at night by having no lamp that comes near white.
+    if not (is_raster or (full_scale == 65535 and 2**14 <= high < _NEARLY_WHITE * 65535)):
         return full_scale
-    pixels, step = picture.pixels, 1 + picture.pixels.size // _SAMPLE_PIXELS
-    sample = pixels[::step] if picture.valid is None else pixels[::step][picture.valid[::step]]
-    if pixels.dtype.str[1:] == "u2" and _was_widened(sample, int(full_scale).bit_length()):
-        return 65535
-    if is_raster and (pixels.dtype.kind == "f" or full_scale > 255) and (lit := sample[sample > 0]).size:
-        bright = float(np.percentile(lit, _BRIGHT_PERCENTILE))
-        return min(high, _HEADROOM * bright) if bright < full_scale / 2 else full_scale
-    return full_scale
+    sample = _sample(picture)
+    if (
+        (dtype.kind != "f" and full_scale == 255)
+        or _was_widened(sample, int(high).bit_length())
+        or not (lit := sample[sample > 0]).size
+    ):
+        return full_scale
+    bright = float(np.percentile(lit, _BRIGHT_PERCENTILE))
+    return min(high, _HEADROOM * bright) if bright < full_scale / (2 if is_raster else 4) else full_scale
+
+
+def _full_scale(picture: Picture, high: float) -> float:
+    """The top of the least usual bit depth that holds the samples, of which `high` is the greatest."""
+    if high == 65535 and picture.pixels.dtype.str[1:] == "u2":  # perhaps only stuck pixels, or a border
+        high = max(int((picture.pixels[rows] + 1).max()) for rows in bands(picture.pixels)) - 1  # where 65535 wraps
+    bits = next((bits for bits in _DEPTHS if high < 2**bits), None)
+    if not bits:
+        return high
+    return 65535 if bits == 16 or _was_widened(_sample(picture, high), bits) else 2**bits - 1
+
+
+def _sample(picture: Picture, high: float = np.inf) -> np.ndarray:
+    """Some of the valid samples up to `high`."""
+    step = 1 + picture.pixels.size // _SAMPLE_PIXELS
+    sample = picture.pixels[::step] if picture.valid is None else picture.pixels[::step][picture.valid[::step]]
+    return sample[sample <= high] if sample.max(initial=0) > high else sample
 
 
 def _was_widened(sample: np.ndarray, bits: int) -> bool:
@@ -116,7 +133,7 @@ def _was_widened(sample: np.ndarray, bits: int) -> bool:
 
     A sensor uses its lowest bits. Eight significant bits might be 8-bit levels that were scaled up to `bits` only.
     """
-    if not (used := int(np.bitwise_or.reduce(sample, axis=None))):
+    if sample.dtype.str[1:] != "u2" or not (used := int(np.bitwise_or.reduce(sample, axis=None))):
         return False
     spare = (used & -used).bit_length() - 1
     return spare >= 8 or (spare >= 2 and bits - spare > 8) or not ((sample[:1] % 257).any() or (sample % 257).any())

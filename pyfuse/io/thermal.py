@@ -1,6 +1,7 @@
 """Map raw thermal counts or temperatures to 0-1."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,10 @@ _FILL_BELOW = -999
 _MARKERS = re.compile(r"-?9{3,}(\.9+)?|-99(\.9+)?|-273(\.\d+)?|-459\.67|-3276[78]|-1000|-8888|-28672")
 _HUGE_RATIO = 30  # a number such as 65535 or 3.4e38 is a fill too, if it is this many times the scene's values
 _LEAST_KELVIN = 150  # zero is a fill only in a scene above this, which is not in Celsius
-_FILL_BLUR = 2  # pixels over which resampling mixes a fill into the scene
+_FILL_BLUR = 2  # pixels over which bilinear resampling mixes a fill into the scene
+_WIDEST_BLUR = 32  # half of those pixels, where a frame was enlarged or a wider filter was used
+_BLURRED_SHARE = 0.1  # of the edge of a fill, the rest of which may be sharp
+_FILL_ROUNDING = 1e-6  # relative; resampling in float32 does not leave a fill exactly as it was
 
 
 class SeriesWindow(tuple[float, float]):
@@ -71,8 +75,9 @@ def as_window(window: Any) -> Window:
 def meets_window(raw: np.ndarray, window: Window) -> bool:
     """Whether the window shows anything of these values, and not all of them as black or all as white."""
     low, high = map(np.float64, window)
-    if any(((part >= low) & (part <= high)).any() for part in (raw[::8, ::8], raw)):  # a sample decides most
-        return True
+    for part in (raw[::8, ::8], raw):  # a sample decides most
+        if ((part >= low) & (part <= high) & (part != 0)).any():  # zero may be a dead pixel, or a border
+            return True
     return find_window(raw)[0] <= window[1] and _solid_extremes(raw)[1] >= window[0]  # without dead pixels and fills
 
 
@@ -96,27 +101,62 @@ def check_window(raw: np.ndarray, window: Window, name: str) -> None:
 def find_fills(values: np.ndarray, valid: np.ndarray | None, extremes: Window) -> np.ndarray | None:
     """Where a number such as 9999, -273.15 or 3.4e38 stands in for a missing reading, or None if nowhere.
 
-    It must be one of the `extremes` of the valid values, and further from the scene than the scene's own span. So are
-    the pixels beside it into which resampling has mixed it, which count too.
+    It must be at an end of the valid values, whose `extremes` are given, and further from the scene than the scene's
+    own span. The pixels beside it into which resampling has mixed it count too.
     """
-    zero_may_fill = values.dtype.kind == "f" and extremes[1] > _LEAST_KELVIN
-    suspects = [value for value in extremes if _is_marker(value) or _is_huge(value) or (zero_may_fill and not value)]
-    if not suspects or values.dtype.kind == "u":  # whose full scale is a saturated reading
+    if values.dtype.kind == "u":  # whose full scale is a saturated reading
         return None
-    places = {value: _grown(values == value) for value in suspects}
+    step = 1 + min(values.shape[:2]) // 64
+    sample = values[::step, ::step] if valid is None else values[::step, ::step][valid[::step, ::step]]
+    may_be_kelvin = 2 * np.count_nonzero(sample > _LEAST_KELVIN) >= np.count_nonzero(sample)
+    zero_may_fill = values.dtype.kind == "f" and extremes[1] > _LEAST_KELVIN and may_be_kelvin
+    ends = dict.fromkeys((*extremes, *_plateaus(sample, extremes)))
+    if not (suspects := [x for x in ends if _is_marker(x) or _is_huge(x) or (zero_may_fill and not x)]):
+        return None
     usable = np.True_ if valid is None else valid.reshape(valid.shape + (1,) * (values.ndim - 2))
-    scene = values[usable & ~np.any(list(places.values()), axis=0)]
-    scene = scene if scene.size else values[usable & ~np.isin(values, suspects)]  # fills may be scattered all over
-    if not scene.size:  # a dropped frame, unless its one value could be a reading
+    exact = {x: np.isclose(values, np.float64(x), rtol=_FILL_ROUNDING, atol=0) for x in suspects}
+
+    def sample_outside(masks: dict[float, np.ndarray]) -> np.ndarray:
+        rest = values[usable & ~np.any(list(masks.values()), axis=0)]
+        return rest[:: 1 + rest.size // _SCENE_SAMPLES].astype(np.float64)
+
+    if not (rest := sample_outside(exact)).size:  # a dropped frame, unless its one value could be a reading
         is_dropped = all(_is_marker(value) or abs(value) > 2**32 for value in extremes)
         return np.ones(values.shape, bool) if is_dropped else None
-    low, high = np.percentile(scene[:: 1 + scene.size // _SCENE_SAMPLES].astype(np.float64), _PERCENTILES)
+    places = {x: _with_blur(place, values, x, np.median(rest)) for x, place in exact.items()}
+    near = {x: _grown(place.copy()) for x, place in places.items()}
+    scene = sample_outside(near)
+    low, high = np.percentile(scene if scene.size else rest, _PERCENTILES)  # fills may be scattered all over
     floor, ceiling = np.float64(2 * low - high), np.float64(2 * high - low)
     for value, place in places.items():
         unheard_of = abs(value) > _HUGE_RATIO * max(-low, high) if value else low > _LEAST_KELVIN
         if (unheard_of or _is_marker(value)) and not floor <= value <= ceiling:
-            return place & ((values < floor) if value < floor else (values > ceiling))
+            return place | (near[value] & ((values < floor) | (values > ceiling)))
     return None
+
+
+def _plateaus(sample: np.ndarray, extremes: Window) -> Iterator[float]:
+    """The commonest value near each extreme. A cubic or Lanczos filter overshoots a fill, so that it is no extreme."""
+    low, high = map(np.float64, extremes)
+    reach = high / 4 - low / 4
+    for outer in (sample[sample < low + reach], sample[sample > high - reach]):
+        found, counts = np.unique_counts(outer)
+        if counts.max(initial=0) > 1:
+            yield float(found[counts.argmax()])
+
+
+def _with_blur(exact: np.ndarray, values: np.ndarray, fill: float, typical: np.float64) -> np.ndarray:
+    """A fill's place, with the rings round it that are mostly fill, and as many again that are partly so."""
+    halfway = fill / 2 + typical / 2
+    mostly_fill, place = values > halfway if fill > halfway else values < halfway, exact
+    for width in range(_WIDEST_BLUR):
+        ring = _grown(place.copy(), 1) & ~place
+        if np.count_nonzero(ring & mostly_fill) <= _BLURRED_SHARE * np.count_nonzero(ring):
+            return _grown(place, width)
+        place = place | (ring & mostly_fill)
+        if np.count_nonzero(place) > 2 * np.count_nonzero(exact):  # more slope than plateau, as of a real object
+            break
+    return exact
 
 
 def find_window(raw: np.ndarray, flat_fills: bool = True) -> Window:
@@ -189,7 +229,7 @@ def _fills(values: np.ndarray, usable: np.ndarray, extremes: Window, flat_fills:
 
 
 def _is_marker(value: float) -> bool:
-    return bool(_MARKERS.fullmatch(f"{value:.7g}"))
+    return any(_MARKERS.fullmatch(f"{value:.{digits}g}") for digits in (6, 7))
 
 
 def _is_huge(value: float) -> bool:
@@ -198,8 +238,9 @@ def _is_huge(value: float) -> bool:
     return size in (2**15 - 1, 2**16 - 1) or size >= 2**31 - 1 or (size >= 10**4 and np.log10(size).is_integer())
 
 
-def _grown(mask: np.ndarray) -> np.ndarray:
-    for lines in (mask, mask.swapaxes(0, 1)) * _FILL_BLUR:
+def _grown(mask: np.ndarray, pixels: int = _FILL_BLUR) -> np.ndarray:
+    """The mask itself, dilated."""
+    for lines in (mask, mask.swapaxes(0, 1)) * pixels:
         lines[1:] |= lines[:-1]
         lines[:-1] |= lines[1:]
     return mask

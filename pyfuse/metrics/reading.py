@@ -10,8 +10,8 @@ from torch import Tensor
 
 from pyfuse.alignment import Overlap, PairOptions, Region, read_overlap
 from pyfuse.errors import InputError, Subject
-from pyfuse.io import ImageSource, Picture, load_infrared, load_picture, load_visible
-from pyfuse.io.levels import find_white
+from pyfuse.io import ImageSource, Picture, load_infrared, load_picture, load_visible, luma
+from pyfuse.io.levels import white_by_bit_depth
 from pyfuse.io.picture import MAX_MEGAPIXELS, is_unit_range, to_unit, white_level
 
 type Image = ImageSource | Tensor
@@ -34,15 +34,25 @@ class Sources(NamedTuple):
         return fused[..., *box] if isinstance(fused, Tensor) else fused[box]
 
     def read_fused(self, source: ImageSource, max_megapixels: float = MAX_MEGAPIXELS) -> np.ndarray:
-        """The region of a fusion of these sources, as `read_image` gives it."""
+        """The region of a fusion of these sources, as `read_image` gives it.
+
+        In the holes that the region may have, it shows what a model's fusion does, whatever the file stores there.
+        """
         picture = _beside_sources(load_picture(source, "fused", max_megapixels=max_megapixels), self.ir, self.vi)
-        return self.crop(read_image(picture, "fused"), picture.name)
+        fused, pair = self.crop(read_image(picture, "fused"), picture.name), self.overlap.pair
+        if pair.coverage is not None and (holes := pair.coverage[self.overlap.box] == 0).any():
+            fused, shown = fused.copy(), to_unit(pair.vi[self.overlap.box][holes])
+            shown = shown if shown.ndim == 1 or fused.ndim == 3 else luma(shown)
+            shown = np.rint(shown * 255) if fused.dtype == np.uint8 else shown
+            np.atleast_3d(fused)[holes] = shown.reshape(len(shown), -1)
+        return fused
 
 
 def _beside_sources(fused: Picture, ir: np.ndarray, vi: np.ndarray) -> Picture:
     """A fusion with its white. Its sources' brightness tells 12-bit data in 16 bits from a dark picture."""
-    if fused.pixels.dtype.str[1:] != "u2" or fused.white or (white := find_white(fused)) == 65535:
+    if fused.pixels.dtype.str[1:] != "u2" or fused.white:
         return fused
+    white = white_by_bit_depth(fused)
     expected = max(float(source.mean()) / white_level(source.dtype) for source in (ir, vi))
     level = float(np.atleast_3d(fused.pixels)[..., :3].mean())
     is_dark = not fused.full_scale and white > 255 and level / math.sqrt(white * 65535) > expected
@@ -60,6 +70,8 @@ def read_image(source: ImageSource, role: str, max_megapixels: float = MAX_MEGAP
         if not is_unit_range(low := picture.pixels.min(), high := picture.pixels.max()):
             raise InputError(f"floats must lie in 0-1, not {low:g} to {high:g}", subject=picture.name)
         picture = replace(picture, white=1)
+    elif role == "fused" and picture.pixels.dtype.str[1:] == "u2":
+        picture = replace(picture, white=white_by_bit_depth(picture))
     return _levels(load_visible(picture).pixels, picture.pixels.shape[2:] == (3,))
 
 
@@ -115,7 +127,7 @@ def register(ir: Image, vi: Image | None, fused: Image, options: PairOptions | N
 
 def _is_plain(image: Image | None) -> TypeGuard[np.ndarray]:
     """Whether this is an array that can be scored as it is, with no white to find and no pixel missing."""
-    if not isinstance(image, np.ndarray) or image.shape[2:] not in ((), (1,), (3,)):
+    if not isinstance(image, np.ndarray) or np.ma.is_masked(image) or image.shape[2:] not in ((), (1,), (3,)):
         return False
     return image.dtype == np.uint8 or (image.dtype.kind == "f" and not np.isnan(image).any())
 

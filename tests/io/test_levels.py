@@ -13,6 +13,7 @@ import rasterio
 import tifffile
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import ExifTags, Image, ImageCms, ImageFilter
+from rasterio.enums import ColorInterp
 
 from pyfuse.errors import InputError
 from pyfuse.io import Picture, load_infrared, load_pair, load_visible, read_infrared, read_visible, write_image
@@ -47,11 +48,13 @@ def saved(image, suffix, **options):
     return f"a.{suffix}"
 
 
-def geotiff(pixels, mask=None, internal=True, overviews=(), colormap=None, **options):
+def geotiff(pixels, mask=None, internal=True, overviews=(), colormap=None, colours=None, **options):
     bands = np.moveaxis(np.atleast_3d(pixels), 2, 0)
     layout = dict(zip(("count", "height", "width"), bands.shape, strict=True), dtype=bands.dtype, **options)
     place = {"crs": "EPSG:32633", "transform": rasterio.Affine(30, 0, 5e5, 0, -30, 4e6)}
     with rasterio.Env(GDAL_TIFF_INTERNAL_MASK=internal), rasterio.open("a.tif", "w", **layout, **place) as raster:
+        if colours:
+            raster.colorinterp = [ColorInterp[name] for name in colours]
         raster.write(bands)
         if colormap:
             raster.write_colormap(1, colormap)
@@ -68,7 +71,21 @@ def paletted():
     return image
 
 
+def with_aux(name):
+    Path(f"{name}.aux.xml").write_text("<PAMDataset><PAMRasterBand><NoDataValue>0.0E+00</NoDataValue></PAMRasterBand>")
+    return name
+
+
+def with_msk(name):
+    tifffile.imwrite(f"{name}.msk", OUTLINE)
+    return name
+
+
 OUTLINED = {
+    "masked array": lambda: np.ma.array(GREY, mask=~INSIDE),
+    "TIFF and .aux.xml": lambda: with_aux(tiff(GREY * INSIDE)),
+    "PNG and .aux.xml": lambda: with_aux(png(GREY * INSIDE)),
+    "PNG and .msk": lambda: with_msk(png(GREY)),
     "array": lambda: np.dstack([GREY] * 3 + [OUTLINE]),
     "float array": lambda: np.dstack([GREY] * 3 + [OUTLINE]) / 255,
     "colour beneath": lambda: np.dstack([np.where(INSIDE[..., None], GREY[..., None], RGB), OUTLINE]),
@@ -331,6 +348,13 @@ def test_further_pages_are_not_dropped(write):
         load_visible(write())
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_unmarked_thumbnail_may_have_any_shape(order):
+    for page in [GREY * np.uint16(9), RGB[:16, :16]][::order]:
+        tiff(page, append=True)
+    assert_array_equal(load_infrared("a.tif").pixels, GREY * np.uint16(9))
+
+
 def test_a_phones_jpeg_with_a_second_picture_is_ordinary():
     assert load_visible(frames("mpo")).pixels.shape == GREY.shape
 
@@ -352,6 +376,18 @@ def test_netpbm_keeps_its_counts_and_states_its_white(magic, maxval):
 def test_fewer_bits_in_sixteen_fill_the_range(write, bits):
     for pixels in (np.rint(RGB / 255 * (2**bits - 1)).astype(np.uint16), RGB.astype(np.uint16) << bits - 8):
         assert_allclose(read_visible(write(pixels)), RGB / 255, atol=0.004)
+
+
+@pytest.mark.parametrize("bits", [10, 12, 14])
+def test_stuck_pixels_do_not_hide_the_bit_depth(bits):
+    pixels = np.where(GREY > 2, np.rint(GREY / 255 * (2**bits - 1)), 65535).astype(np.uint16)
+    assert_allclose(read_visible(pixels), np.where(GREY > 2, GREY / 255, 1), atol=0.004)
+
+
+@pytest.mark.parametrize("others", [0, 1, 3])
+def test_a_rasters_bands_are_the_colours_that_it_names(others):
+    bands = np.dstack([RGB[..., ::-1], *[GREY] * others]) * np.uint16(257)
+    assert_allclose(read_visible(geotiff(bands, colours=["blue", "green", "red", *["undefined"] * others])), RGB / 255)
 
 
 def own_result(pixels, suffix):
@@ -400,6 +436,13 @@ def test_a_satellite_band_is_shown_whatever_its_clouds(dtype, unit, fill, cloud)
     assert_allclose(shown[INSIDE], (reflectance[INSIDE] / 0.217).clip(0, 1), rtol=0.03)
 
 
+@pytest.mark.parametrize(("brightest", "white"), [(17000, None), (40000, None), (65000, 65535)])
+def test_a_band_without_coordinates_is_shown_but_a_night_with_lamps_stays_dark(brightest, white):
+    pixels = GREY * np.uint16(5) + 200
+    pixels[10:12, 20:22] = brightest
+    assert_allclose(read_visible(png(pixels)), (pixels / (white or 2170)).clip(0, 1), rtol=0.03)
+
+
 DEGREES = (20 + GREY / 16).astype(np.float32)
 FILLS = [9999, -9999, 999.9, -99, -273.15, -459.67, 65535, -32768, 1e6, 1e20, 9.96921e36, 3.4e38, -3.4028235e38]
 
@@ -423,6 +466,25 @@ def test_a_picture_of_nothing_but_a_fill_is_refused(fill):
         load_infrared(np.full((8, 8), fill, np.float32))
 
 
+@pytest.mark.parametrize("fill", [9999, -9999, -273.15, 1e20])
+@pytest.mark.parametrize("method", ["BILINEAR", "BICUBIC", "LANCZOS"])
+@pytest.mark.parametrize("times", [1.3, 4])
+def test_a_fill_that_was_resampled_is_missing(fill, method, times):
+    def enlarged(pixels):
+        size = round(96 * times), round(64 * times)
+        return np.asarray(Image.fromarray(np.float32(pixels)).resize(size, Image.Resampling[method]))
+
+    scene, inside = np.tile(DEGREES, (2, 2)), INSIDE.repeat(2, 0).repeat(2, 1)
+    picture = load_infrared(enlarged(np.where(inside, scene, fill)))
+    assert_allclose(picture.pixels[picture.valid], enlarged(scene)[picture.valid], atol=1)
+    assert picture.valid.mean() > 0.7 * inside.mean()
+
+
+def test_lerc_keeps_its_nan():
+    picture = load_infrared(geotiff(np.where(INSIDE, DEGREES, np.nan), compress="lerc_zstd"))
+    assert_array_equal(picture.valid, INSIDE)
+
+
 def test_several_fills_and_their_blurred_edge():
     filled = DEGREES.copy()
     filled[:, :4], filled[:, 4], filled[:, -3:], filled[20:24, 20:30] = -3.4e38, -1e38, 9999, -9999
@@ -437,8 +499,9 @@ def test_several_fills_and_their_blurred_edge():
         np.where(GREY > 250, 65535, DEGREES * 500),
         GREY + 9744.0,
         GREY - 274.15,
+        np.minimum(np.hypot(*np.ogrid[-16:16, -24:24]) * 25, 200 + GREY / 9),
     ],
-    ids=["ice", "flame", "saturation", "counts up to 9999", "a scene down to -273.15"],
+    ids=["ice", "flame", "saturation", "counts up to 9999", "a scene down to -273.15", "a black-hot target"],
 )
 def test_readings_are_no_fills(scene):
     assert load_infrared(scene).valid is None
@@ -450,6 +513,12 @@ def test_a_window_that_erases_the_picture_is_refused(window, side):
     stuck[0, 0], stuck[8, 8] = 12000, -50
     with pytest.raises(InputError, match=f"is {side} the infrared's values, which mostly run from 2"):
         read_infrared(stuck, window=window)
+
+
+@pytest.mark.parametrize("valid", [INSIDE, GREY > 1], ids=["border", "dead pixels"])
+def test_zeros_do_not_excuse_degrees_for_a_file_of_counts(valid):
+    with pytest.raises(InputError, match="far below"):
+        read_infrared((GREY + np.uint16(29000)) * valid, window=(-20, 120))
 
 
 def test_a_window_may_miss_some_pictures_of_a_series_but_not_all():

@@ -203,6 +203,23 @@ def test_eight_bit_levels_in_sixteen_bits_score_the_same(tmp_path, convention, d
     assert dict(evaluate(*(tmp_path / f"{role}.png" for role in pictures), convention)) == same(want)
 
 
+@pytest.mark.parametrize("channels", [1, 3])
+def test_what_a_fusion_stores_in_its_sources_holes_is_not_scored(channels):
+    ir, vi, fused = np.random.default_rng(0).integers(50, 200, (3, 48, 48, 3), np.uint8)
+    hole = np.pad(np.ones((4, 4, 3), bool), ((22, 22), (22, 22), (0, 0)))
+    black, white = (np.where(hole, level, fused)[..., :channels] for level in (0, 255))
+    sources = ir[..., 0], np.ma.array(vi, mask=hole)
+    assert dict(evaluate(*sources, black)) == same(evaluate(*sources, white))
+
+
+def test_a_dark_fusion_is_not_stretched_as_a_satellites_band_is():
+    ir, vi = np.random.default_rng(0).integers(0, 60, (2, 24, 24), np.uint8)
+    ir[0, 0] = vi[0, 0] = 120
+    fused = (0.3 * ir + 0.7 * vi) / 255
+    stored = np.rint(fused * 65535).astype(np.uint16)
+    assert evaluate(ir, vi, stored)["MSE"] == pytest.approx(evaluate(ir, vi, fused)["MSE"], rel=1e-3)
+
+
 @pytest.mark.parametrize(("brightest", "white"), [(50, 65535), (10, 65535), (255, 4095), (255, 16383)])
 def test_the_sources_tell_a_dark_fusion_from_one_of_fewer_bits(brightest, white):
     ir, vi = np.random.default_rng(0).integers(0, brightest, (2, 24, 24), np.uint8)
