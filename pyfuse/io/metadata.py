@@ -90,7 +90,7 @@ class Metadata:
         others = [value for tag, value in (self.main | self.photo).items() if tag not in _ANONYMOUS]
         return bool(self.xmp or self.gps.keys() & _PLACES) or not all(map(_is_blank, others))
 
-    def to_exif(self, width: int, height: int, fingerprint: str | None) -> Image.Exif:
+    def to_exif(self, width: int, height: int) -> Image.Exif:
         """The tags of a result, but for the GeoTIFF ones and XMP. Software tells that 16 bits are full range."""
         exif = Image.Exif()
         exif.endian = "<"
@@ -98,8 +98,6 @@ class Metadata:
         photo = _writable(self.photo, IFD.Exif)
         if photo:
             photo |= {Base.ExifImageWidth: width, Base.ExifImageHeight: height, Base.ColorSpace: _SRGB}
-        if fingerprint:
-            photo[Base.ImageUniqueID] = fingerprint
         for pointer, tags in ((IFD.Exif, photo), (IFD.GPSInfo, _writable(self.gps, IFD.GPSInfo))):
             if tags:
                 exif[pointer] = tags

@@ -5,6 +5,7 @@ import os
 import struct
 import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 from xml.etree import ElementTree
@@ -71,6 +72,10 @@ def write_image(
     [[1, 600]]
     """
     target, metadata = Path(path), metadata or Metadata()
+    if not keep_metadata:
+        metadata = metadata.anonymous()
+    if fingerprint:
+        metadata = replace(metadata, photo=metadata.photo | {Base.ImageUniqueID: fingerprint})
     in_tiff = check_format(target, 8 * pixels.itemsize) in TIFF_SUFFIXES
     sidecar, georeferencing = sidecar_of(target), None if in_tiff else _aux_xml(metadata.geotiff, target)
     # GDAL would put the new picture where an earlier one lay, so that one's sidecar must go with it.
@@ -79,7 +84,7 @@ def write_image(
     if stale:
         guard.check(sidecar)
     with guard.writing(target, *([sidecar] if georeferencing else [])) as files:
-        encode_image(files[0], pixels, metadata if keep_metadata else metadata.anonymous(), fingerprint, alpha)
+        encode_image(files[0], pixels, metadata, alpha)
         if georeferencing:
             files[1].write(georeferencing)
     if stale:
@@ -87,11 +92,7 @@ def write_image(
 
 
 def encode_image(
-    file: BinaryIO,
-    pixels: np.ndarray,
-    metadata: Metadata | None = None,
-    fingerprint: str | None = None,
-    alpha: np.ndarray | None = None,
+    file: BinaryIO, pixels: np.ndarray, metadata: Metadata | None = None, alpha: np.ndarray | None = None
 ) -> None:
     """`write_image` with all of `metadata`, into an open file whose name tells the format."""
     (height, width), metadata = pixels.shape[:2], metadata or Metadata()
@@ -100,7 +101,7 @@ def encode_image(
         raise InputError(f"this format cannot hold {width}x{height} pixels; PNG can", subject=file.name)
     if suffix in JPEG_SUFFIXES and len(metadata.xmp) > _LARGEST_JPEG_XMP:
         raise InputError(f"JPEG cannot hold {len(metadata.xmp)} bytes of XMP; PNG and TIFF can", subject=file.name)
-    exif = metadata.to_exif(width, height, fingerprint)
+    exif = metadata.to_exif(width, height)
     if suffix in TIFF_SUFFIXES:
         _write_tiff(file, pixels, alpha, exif, metadata)
     elif suffix == ".png":

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 import tifffile
 from PIL import Image
+from PIL.ExifTags import IFD, Base
 
 from pyfuse.errors import InputError
 from pyfuse.io import OutputGuard, load_visible, write, write_image
@@ -50,6 +51,13 @@ def test_the_length_in_a_header_includes_the_mark(tmp_path, suffix, start, uncou
     write_image(path := tmp_path / f"a.{suffix}", PIXELS, alpha=alpha)
     content = path.read_bytes()
     assert int.from_bytes(content[start : start + 4], "little") == len(content) - uncounted
+
+
+def test_a_fingerprint_is_stored_although_other_identifiers_are_not(tmp_path):
+    write_image(path := tmp_path / "a.png", PIXELS, Metadata(photo={Base.BodySerialNumber: "4711"}), "abc")
+    with Image.open(path) as image:
+        tags = image.getexif().get_ifd(IFD.Exif)
+    assert (tags[Base.ImageUniqueID], tags.get(Base.BodySerialNumber)) == ("abc", None)
 
 
 @pytest.mark.parametrize("big", [False, True])
