@@ -6,7 +6,6 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import filterfalse
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,7 +64,8 @@ def pair_count(scored: int, found: int) -> str:
 
 def crop_notes(cropped: Iterable[str], masked: Sequence[str]) -> list[str]:
     """A sentence for each cause for which pairs were scored in part. The `masked` pairs are among the `cropped`."""
-    uncovered = list(filterfalse(set(masked).__contains__, cropped))
+    with_mask = set(masked)
+    uncovered = [name for name in cropped if name not in with_mask]
     return [
         *pairs_note("Scored only where the infrared covers the visible picture", uncovered),
         *pairs_note("Scored only inside a border that a source marks as missing", masked),

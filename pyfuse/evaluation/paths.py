@@ -28,4 +28,5 @@ class ShortPaths:
 
 
 def _shared_folder(folders: set[Path]) -> Path:
-    return Path(os.path.commonpath(folders or [""]))
+    """Of the absolute folders, if there are any, since those are the ones that name a user."""
+    return Path(os.path.commonpath([folder for folder in folders if folder.anchor] or folders or [Path()]))

@@ -149,10 +149,6 @@ def read_checkpoint(path: PathLike) -> Contents:
 @torch_defaults()
 def read_weights(path: PathLike) -> Contents:
     """The same for safetensors or a state dict from `torch.save`, whatever its suffix. The header may be empty."""
-    if not os.path.lexists(path):
-        raise InputError("no such file of weights", subject=path)
-    if Path(path).is_dir():
-        raise InputError("is a folder; name a file in it", subject=path)
     check_file(path)
     with Path(path).open("rb") as file:
         opening = file.read(4)

@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, T
 
 from pyfuse.alignment import PairOptions
 from pyfuse.errors import InputError, about
+from pyfuse.io.paths import NO_URLS, is_url
 from pyfuse.io.picture import MAX_MEGAPIXELS
 from pyfuse.io.text import parse_nested, read_text, without_folders
 from pyfuse.models.registry import ARCHITECTURES
@@ -243,7 +244,7 @@ def _read(path: Path) -> Settings:
                 raise InputError(f"is over {_MAX_FILE_BYTES >> 20} MB, which is too large for settings")
             settings = parse_nested(tomllib.loads, read_text(path))
         except OSError as error:
-            raise InputError(str(error.strerror)) from error
+            raise InputError(NO_URLS if is_url(path) else str(error.strerror)) from error
         except UnicodeDecodeError as error:
             raise InputError("not UTF-8 text, as TOML must be", remedy="save it as UTF-8") from error
         except ValueError as error:  # also for an integer of thousands of digits

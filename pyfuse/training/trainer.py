@@ -224,6 +224,10 @@ def train(
             f"{architecture or type(network).__name__} on {where}, "
             f"{len(split.training)} pairs and {len(split.validation)} for validation"
         )
+        for name, value in chosen.options.items():
+            if isinstance(value, str) and (kept := without_folders(value)) != value:
+                remedy = "give a relative path if the model must find that file again"
+                say(Note(f"checkpoints hold no absolute path, only {kept!r}", subject=f"options.{name}", remedy=remedy))
         try:
             _take_steps(learner, folder, say, bars, undo)
         except NonFiniteError as error:
@@ -239,13 +243,13 @@ def train(
 
 def _outcome(learner: Learner, folder: RunFolder, warn: Report) -> Trained:
     """Raises InputError if a whole run has made no model that fuses."""
-    has_best = folder.best.exists()
-    fault, long = learner.fault(), learner.step > TRIAL_STEPS
-    if not fault and long and learner.held_out and learner.best is None:  # only whole pictures show it
+    has_best, is_trial = folder.best.exists(), learner.step <= TRIAL_STEPS
+    fault = learner.fault()
+    if not fault and not is_trial and learner.held_out and learner.best is None:  # only whole pictures show it
         fault = learner.validate(learner.held_out).fault
-    if fault and (long or not isinstance(fault, FlatFusion)):
+    if fault and not (is_trial and isinstance(fault, FlatFusion)):
         cause = f"after {learner.step} steps, {fault.note.cause}"
-        if long and not has_best:
+        if not (is_trial or has_best):
             raise ImplausibleFusion(cause, subject=folder.last, remedy=fault.note.remedy)
         warn(Note(cause, subject=folder.last, remedy=fault.note.remedy))
     if learner.best is not None and not has_best:
@@ -306,11 +310,10 @@ def _network(source: Any, config: Config, folder: RunFolder, cluster: Cluster) -
         options = config.options
         if resuming:
             options = cluster.from_leader(lambda: read_weights(folder.last)[0].get("options", {})) | options
+            cluster.from_leader(lambda: check_weights(source or config.architecture, options, folder.last))
         elif init and path.suffix not in EXPORT_LOADERS:
             options = cluster.from_leader(lambda: _options_of(path, config))
-        if resuming or (init and path.suffix not in EXPORT_LOADERS):
-            first = folder.last if resuming else path
-            cluster.from_leader(lambda: check_weights(source or config.architecture, options, first))
+            cluster.from_leader(lambda: check_weights(source or config.architecture, options, path))
         seed_global_generators((config.seed,))
         torch.default_generator.manual_seed(2 * config.seed % 2**64)
         model = cluster.on_every_rank(lambda: build_model(source or config.architecture, options))

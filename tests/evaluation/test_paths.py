@@ -20,3 +20,8 @@ def test_paths_start_at_the_input(ir, vi, short):
     shorten = ShortPaths(Pairing([Pair("1", Path(ir), Path(vi))]), [Path("/data/ada/runs/ours")])
     assert f"{shorten(Path(ir))}, {shorten(Path(vi))}" == shorten(f"{ir}, {vi}") == short
     assert shorten("ours: /data/ada/runs/ours/1.*: no such picture") == "ours: ours/1.*: no such picture"
+
+
+def test_pairs_may_mix_absolute_and_relative_paths():
+    pairs = [Pair(root, Path(root, "ir/1.png"), Path(root, "vi/1.png")) for root in ("set", "/mnt/ada")]
+    assert [ShortPaths(Pairing(pairs))(pair.ir) for pair in pairs] == ["set/ir/1.png", "ir/1.png"]

@@ -144,7 +144,7 @@ class MakesAFolder:
         (b"", "not a readable"),
         (b"PK\x03\x04 cut short", "is damaged"),
         (pickle.dumps(torch.serialization.MAGIC_NUMBER, 2), "torch before 1.6"),
-        (None, "no such file"),
+        (None, "No such file"),
     ],
 )
 def test_bad_weights_name_the_cause_and_run_nothing(tmp_path, monkeypatch, content, message):

@@ -191,3 +191,10 @@ def test_a_module_is_trained_in_its_own_type(dtype, tmp_path, train_briefly):
     train_briefly(tmp_path, model=net, options={}, learning_rate=0.05, optimiser="soap")
     assert net.gain.dtype == dtype
     assert net.gain != 1
+
+
+def test_a_url_is_named_as_one():
+    url = "https://example.invalid/file"
+    for load in (lambda: load_config(url, {}), lambda: pyfuse.load_model("bcmfifuse", url)):
+        with pytest.raises(InputError, match="is a URL"):
+            load()

@@ -112,7 +112,8 @@ def test_no_file_names_the_user_or_the_machine(tmp_path, pairs, train_briefly):
     data = shutil.copytree(pairs, (home := tmp_path / "alice") / "data")
     (code := home / "net.py").write_text(OWN_CODE.format(home=str(home / "cache")))
     own = {"model": f"{code}:Net", "loss": f"{code}:loss", "options": {"backbone": str(home / "vgg.pt")}}
-    first = train_briefly(home / "first", data, **own)
+    first = train_briefly(home / "first", data, report=(lines := []).append, **own)
+    assert lines[1].startswith("options.backbone: checkpoints hold no absolute path, only 'vgg.pt'; give a relative")
     for _ in range(2):
         run = train_briefly(home / "run", data, init=first.best, tensorboard=True, **own)
     for path, content in contents(home / "run").items():

@@ -269,4 +269,5 @@ def _coco_box(entry: dict[str, Any], classes: ClassList, *, score: float = 1.0, 
     if not isinstance(entry["bbox"], list) or len(entry["bbox"]) != 4:
         raise ValueError("bbox must be [left, top, width, height]")
     left, top, width, height = map(float, entry["bbox"])
-    return Box(_class_name(classes, float(entry["category_id"])), left, top, width, height, score, crowd, crowd)
+    name = _class_name(classes, float(entry["category_id"]))
+    return Box(name, left, top, width, height, score, ignored=crowd, crowd=crowd)
