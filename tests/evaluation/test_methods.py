@@ -180,6 +180,6 @@ def test_every_file_of_a_folder_is_scored_or_named(tmp_path):
     (method,) = parse_methods([tmp_path / "ours"], find_pairs(tmp_path / "ir", tmp_path / "vi").pairs)
     assert [(note.subject.name, note.cause) for note in method.missing.values()] == [
         ("b.png", "is a pipe, socket or device, not a file"),
-        ("c.xyz", "is in no format that a reader takes"),
+        ("c.xyz", "is no picture that a reader takes"),
     ]
     assert (method.origin, method.passed_over) == ("folder ours", ["Not scored from the folder ours: old/z.png."])
