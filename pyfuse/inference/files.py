@@ -25,7 +25,7 @@ from pyfuse.io import OutputGuard, Pair, Pairing, write_image
 from pyfuse.io.metadata import LEFT_OUT, Metadata, is_geotiff
 from pyfuse.io.outputs import TIFF_SUFFIXES, check_format
 from pyfuse.io.picture import MAX_MEGAPIXELS
-from pyfuse.io.raster import geotiff_tags, sidecars
+from pyfuse.io.raster import geotiff_tags, sidecars, with_sidecars
 from pyfuse.io.read import check_headers, read_by_plugin, series_window
 from pyfuse.io.thermal import Window
 from pyfuse.io.write import JPEG_SUFFIXES, outline_of, sidecar_of
@@ -92,7 +92,7 @@ def fuse_file(
     """
     options, target = FuseOptions.among(locals()), Path(output)
     check_headers(Path(ir), None if vi is None else Path(vi), max_megapixels)  # before a huge file is hashed
-    sources = _with_sidecars(Path(ir), Path(vi or ir))
+    sources = with_sidecars(Path(ir), Path(vi or ir))
     guard = OutputGuard(sources, overwrite=overwrite).made_from(sources)
     guard.claim(target)
     check_format(target, depth)
@@ -160,7 +160,7 @@ def fuse_folder(
         georeferenced = not strip_metadata and (is_geotiff(pair.vi) or sidecars(pair.vi))
         target = folder / f"{pair.name}{suffix or ('.tif' if georeferenced else '.png')}"
         recipe = None if read_by_plugin(pair.ir) or read_by_plugin(pair.vi) else job
-        guard = outputs.made_from(_with_sidecars(pair.ir, pair.vi), recipe)
+        guard = outputs.made_from(with_sidecars(pair.ir, pair.vi), recipe)
         if not resume:
             guard.claim(target)
         elif guard.resume(target) and (not georeferenced or is_geotiff(target) or sidecar_of(target).exists()):
@@ -228,10 +228,6 @@ def _read(fuser: Fuser, ir: PathLike, vi: PathLike | None, target: Path, guard: 
         write_image, target, metadata=metadata, alpha=alpha, keep_metadata=options.keep_metadata, guard=guard
     )
     return _Task(fuser.prepare(pair), write, prod(pair.vi.pixels.shape[:2]), notes)
-
-
-def _with_sidecars(*pictures: Path) -> list[Path]:
-    return [file for picture in pictures for file in (picture, *sidecars(picture).values())]
 
 
 def _outcome(pair: Pair, write: Future[None]) -> Outcome:

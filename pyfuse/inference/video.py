@@ -28,6 +28,7 @@ from pyfuse.io.footage import Footage, footage_of_pairs, match_frames, open_foot
 from pyfuse.io.metadata import LEFT_OUT
 from pyfuse.io.paths import check_file, refuse_unread_format
 from pyfuse.io.picture import MAX_MEGAPIXELS
+from pyfuse.io.raster import with_sidecars
 from pyfuse.io.read import PairSource
 from pyfuse.io.thermal import Window
 from pyfuse.io.video import Frame, VideoHeader
@@ -175,7 +176,7 @@ def fuse_video(
         footage = opened(loader)
         rig = [Path(alignment)] if isinstance(alignment, str | os.PathLike) else []
         guard = OutputGuard([*footage.files, *model_files(model, weights), *rig], overwrite=overwrite)
-        guard = guard.made_from(footage.files)
+        guard = guard.made_from(with_sidecars(*footage.files))
         guard.check(output)
         # Where white must be inferred, all frames are read for it, so that a dark opening is shown like the rest.
         first = next(footage.vi)

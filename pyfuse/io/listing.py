@@ -16,10 +16,9 @@ from pyfuse.io.read import ADD_READER, known_suffixes, read_by_plugin
 Name = tuple[str, ...]
 
 _SYSTEM_FOLDERS = {"__macosx", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
-_NO_PICTURES = {
-    f".{name}"
-    for name in "txt md json xml yaml yml toml py pyc sh log ini db zip html tex xmp prj tfw jgw pgw wld".split()  # noqa: SIM905
-}
+_DOCUMENTS = "txt md json xml yaml yml toml py pyc sh log ini db zip html tex"
+_SIDECARS = "xmp prj tfw jgw pgw wld tab rpb msk"
+_NO_PICTURES = {f".{name}" for name in f"{_DOCUMENTS} {_SIDECARS}".split()}
 _NO_READER = "is no picture that a reader takes"
 _SPARE = "has the name of a picture beside it"
 _MOST_NAMED = 10

@@ -219,7 +219,7 @@ def test_a_video_may_outlast_its_partner_a_little_but_a_frame_file_needs_one(run
     assert run("two.mp4", "three.mp4", "-o", "out.mp4", "--false-colour") == (0, [])
     assert "what follows 0.07 s is left out" in said[0]
     Path("ir/c.png").unlink()
-    status, (error,) = run("ir", "vi", "-o", "out.mp4")
+    status, (error,) = run("ir", "vi", "-o", "short.mp4")
     assert status == 1
     assert "c.png" in error
 

@@ -8,7 +8,7 @@ from PIL.ExifTags import GPS, IFD, Base
 from torch import nn
 
 from pyfuse.errors import InputError
-from pyfuse.inference import fuse_file, fuse_folder
+from pyfuse.inference import fuse_file, fuse_folder, fuse_video
 from pyfuse.io import find_pairs, write_image
 from pyfuse.io.metadata import LEFT_OUT, Metadata, is_geotiff
 
@@ -173,6 +173,24 @@ def test_a_sidecar_of_mere_statistics_is_left_alone(tmp_path):
     (sidecar := tmp_path / "out.png.aux.xml").write_text("<PAMDataset><PAMRasterBand band='1'/></PAMDataset>")
     fuse_file(source, source, tmp_path / "out.png", Visible())
     assert sidecar.exists()
+
+
+@pytest.mark.parametrize("sidecar", ["a_vi.pgw", "a_vi.png.msk"])
+def test_a_sidecar_is_a_source_of_pictures_and_video(tmp_path, monkeypatch, sidecar):
+    pytest.importorskip("av")
+    monkeypatch.chdir(tmp_path)
+    for side in ("ir", "vi"):
+        Image.new("L", (10, 6)).save(f"a_{side}.png")
+    fuse_file("a_ir.png", "a_vi.png", "out/a.png", Visible())
+    fuse_video(".", None, "out/a.mp4", Visible())
+    if sidecar.endswith(".msk"):
+        tifffile.imwrite(sidecar, np.tri(6, 10, dtype=np.uint8) * 255)
+    else:
+        (tmp_path / sidecar).write_text("2\n0\n0\n-2\n101\n499\n")
+    with pytest.raises(InputError, match="other sources"):
+        fuse_file("a_ir.png", "a_vi.png", "out/a.png", Visible())
+    with pytest.raises(InputError, match="other sources"):
+        fuse_video(".", None, "out/a.mp4", Visible())
 
 
 def test_control_points_reach_the_sidecar(tmp_path):

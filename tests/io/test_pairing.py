@@ -255,6 +255,7 @@ def test_folders_beside_the_two_sides_are_paired_or_named(tmp_path):
 @pytest.mark.parametrize("folders", [["."], ["ir", "vi"]])
 def test_unknown_suffixes_are_paired_by_content_or_named(tmp_path, folders):
     touch(tmp_path, "ir/1.png vi/1.jpg vi/2.png vi/3.png vi/f.04.png ir/5.xyz ir/6.xyz ir/1.txt ir/1.png.aux.xml")
+    touch(tmp_path, "vi/1.jpg.msk vi/1.rpb")
     for name in ("ir/2.jfif", "ir/3", "ir/f.04", "vi/1.dng", "vi/1.jpg.ovr"):
         Image.new("L", (1, 1)).save(tmp_path / name, "JPEG")
     pairing = find_pairs(*(tmp_path / folder for folder in folders))
