@@ -30,6 +30,7 @@ _DEGREES, _PIXEL_IS_POINT, _USER_DEFINED = 2, 2, 32767
 _TO_CENTRES = np.array([[1, 0, -0.5], [0, 1, -0.5], [0, 0, 1]])  # from GDAL's columns and rows
 _SLACK = 1e-4  # pixels
 _LARGEST_SIDECAR = 2**24
+_NO_DATA = re.compile(rb"<NoDataValue[^<>]{0,99}>\s*([-+]?\d+(\.\d*)?([eE][-+]?\d+)?)\s*<")
 # A .aux.xml without these holds only statistics, as QGIS leaves beside any picture that it has shown.
 _AUX_ELEMENTS = (b"<GeoTransform", b"<SRS", b"<GCPList", b"<GeodataXform", b'domain="RPC"')
 
@@ -206,18 +207,18 @@ def sidecars(path: Path) -> dict[str, Path]:
     return {ending: file for ending, file in found.items() if file}
 
 
-def stated_no_data(path: Path) -> str | None:
+def stated_no_data(path: Path) -> float | None:
     """The no-data value in a picture's .aux.xml."""
     aux = Path(f"{path}.aux.xml")
-    found = os.path.isfile(aux) and re.search(rb"<NoDataValue[^<>]*>([^<]+)<", _read(aux))  # noqa: PTH113
-    return found[1].decode() if found else None
+    found = os.path.isfile(aux) and _NO_DATA.search(_read(aux))  # noqa: PTH113
+    return float(found[1]) if found else None
 
 
 def with_sidecars(*pictures: Path) -> list[Path]:
     """The pictures, and every file beside them that has a say in where they lie or what is missing."""
     files = []
     for path in pictures:
-        masks = [Path(f"{path}.msk"), *([Path(f"{path}.aux.xml")] if stated_no_data(path) else [])]
+        masks = [Path(f"{path}.msk"), *([Path(f"{path}.aux.xml")] if stated_no_data(path) is not None else [])]
         files += [path, *dict.fromkeys([*sidecars(path).values(), *filter(os.path.isfile, masks)])]
     return files
 

@@ -74,7 +74,7 @@ def _decode(page: TiffPage, pages: list[TiffPage], file: BinaryIO) -> Picture:
     elif page.bitspersample <= 8:  # Pillow knows palettes, YCbCr and packed bits
         picture = decode_image(Image.open(file if page is pages[0] else _starting_at(page, file)))
         stored = upright(_samples(page), turn) if page.photometric == PHOTOMETRIC.PALETTE else picture.pixels
-        picture = replace(picture, valid=_has_data(stored, page.tags.valueof("GDAL_NODATA")))
+        picture = replace(picture, valid=_has_data(stored, _no_data(page)))
     else:
         raise ValueError("past 8 bits a TIFF must be RGB, CMYK, or grey with black at zero")
     if mask := next((other for other in pages if other.is_mask and other.shape == _size(page)), None):
@@ -92,7 +92,10 @@ def _samples(page: TiffPage) -> np.ndarray:
     file = page.parent.filehandle
     if np.add(page.dataoffsets, page.databytecounts).max() > file.size:
         raise ValueError("it is cut short")  # the JPEG decoder would make up the rest
-    if page.compression == COMPRESSION.LERC and page.sampleformat == SAMPLEFORMAT.IEEEFP:
+    floating = page.sampleformat == SAMPLEFORMAT.IEEEFP
+    if floating and (no_data := _no_data(page)) is not None:
+        page.nodata = no_data  # for a sparse file's absent tiles; tifffile rejects the least float32
+    if floating and page.compression == COMPRESSION.LERC and all(page.databytecounts):
         file.seek(0)  # LERC stores NaN as a mask, which libtiff reads and tifffile does not
         samples = imagecodecs.tiff_decode(file.read(), index=page.index)
     else:
@@ -108,7 +111,7 @@ def _from_bands(page: TiffPage, pixels: np.ndarray) -> Picture:
         bands[..., :3] = bands[..., order]
         pixels = bands[..., : 4 if index == 3 else 3]
     colours = bands[..., : max(_COLOUR_CHANNELS[page.photometric], 3 if (index or bands.shape[2]) >= 3 else 1)]
-    valid = _has_data(colours, page.tags.valueof("GDAL_NODATA"))
+    valid = _has_data(colours, _no_data(page))
     associated = EXTRASAMPLE.ASSOCALPHA in page.extrasamples
     if associated:
         opacity = as_alpha(bands[..., index])[..., None]
@@ -141,13 +144,17 @@ def _rgb_bands(page: TiffPage) -> list[int] | None:
     return [named[colour] for colour in _RGB] if named.keys() >= set(_RGB) else None
 
 
-def _has_data(pixels: np.ndarray, no_data: str | None) -> np.ndarray | None:
+def _no_data(page: TiffPage) -> float | None:
+    return float(text.replace(",", ".")) if (text := page.tags.valueof("GDAL_NODATA")) else None
+
+
+def _has_data(pixels: np.ndarray, no_data: float | None) -> np.ndarray | None:
     """False where every colour holds GDAL's no-data value."""
-    if not no_data:
+    if no_data is None:
         return None
     colours = np.atleast_3d(pixels)[..., : 3 if pixels.shape[2:] >= (3,) else 1]
     with np.errstate(over="ignore"):
-        valid = (colours != float(no_data.replace(",", "."))).any(axis=2)
+        valid = (colours != no_data).any(axis=2)
     return None if valid.all() else valid
 
 

@@ -480,9 +480,18 @@ def test_a_fill_that_was_resampled_is_missing(fill, method, times):
     assert picture.valid.mean() > 0.7 * inside.mean()
 
 
-def test_lerc_keeps_its_nan():
-    picture = load_infrared(geotiff(np.where(INSIDE, DEGREES, np.nan), compress="lerc_zstd"))
-    assert_array_equal(picture.valid, INSIDE)
+@pytest.mark.parametrize(
+    ("fill", "options"),
+    [
+        (np.nan, {"compress": "lerc_zstd"}),
+        (-5, {"compress": "lerc", "nodata": -5, "sparse_ok": True}),
+        (-3.4028235e38, {"nodata": float(np.finfo(np.float32).min), "sparse_ok": True}),
+    ],
+)
+def test_no_data_that_is_not_stored_as_samples(fill, options):
+    valid = INSIDE & (np.arange(48) >= 16)
+    raster = geotiff(np.where(valid, DEGREES, np.float32(fill)), tiled=True, blockxsize=16, blockysize=16, **options)
+    assert_array_equal(load_infrared(raster).valid, valid)
 
 
 def test_several_fills_and_their_blurred_edge():
