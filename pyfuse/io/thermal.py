@@ -131,7 +131,9 @@ def find_fills(values: np.ndarray, valid: np.ndarray | None, extremes: Window) -
     for value, place in places.items():
         unheard_of = abs(value) > _HUGE_RATIO * max(-low, high) if value else low > _LEAST_KELVIN
         if (unheard_of or _is_marker(value)) and not floor <= value <= ceiling:
-            return place | (near[value] & ((values < floor) | (values > ceiling)))
+            colder, hotter = values < floor, values > ceiling
+            overshot = extremes[0] < value < extremes[1]  # by a filter that rings on the scene's side as well
+            return place | (near[value] & (colder | hotter if overshot else colder if value < floor else hotter))
     return None
 
 

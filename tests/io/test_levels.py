@@ -494,6 +494,12 @@ def test_no_data_that_is_not_stored_as_samples(fill, options):
     assert_array_equal(load_infrared(raster).valid, valid)
 
 
+def test_a_hot_spot_beside_a_fill_is_kept():
+    scene = DEGREES.copy()
+    scene[10, 12] = 300
+    assert_array_equal(load_infrared(np.where(INSIDE, scene, -9999)).valid, INSIDE)
+
+
 def test_several_fills_and_their_blurred_edge():
     filled = DEGREES.copy()
     filled[:, :4], filled[:, 4], filled[:, -3:], filled[20:24, 20:30] = -3.4e38, -1e38, 9999, -9999
