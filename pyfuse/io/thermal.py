@@ -109,7 +109,7 @@ def find_fills(values: np.ndarray, valid: np.ndarray | None, extremes: Window) -
     step = 1 + min(values.shape[:2]) // 64
     sample = values[::step, ::step] if valid is None else values[::step, ::step][valid[::step, ::step]]
     may_be_kelvin = 2 * np.count_nonzero(sample > _LEAST_KELVIN) >= np.count_nonzero(sample)
-    zero_may_fill = values.dtype.kind == "f" and extremes[1] > _LEAST_KELVIN and may_be_kelvin
+    zero_may_fill = values.dtype.kind == "f" and _LEAST_KELVIN < extremes[1] < 2**31 and may_be_kelvin
     ends = dict.fromkeys((*extremes, *_plateaus(sample, extremes)))
     if not (suspects := [x for x in ends if _is_marker(x) or _is_huge(x) or (zero_may_fill and not x)]):
         return None
