@@ -110,11 +110,12 @@ def find_fills(values: np.ndarray, valid: np.ndarray | None, extremes: Window) -
     sample = values[::step, ::step] if valid is None else values[::step, ::step][valid[::step, ::step]]
     may_be_kelvin = 2 * np.count_nonzero(sample > _LEAST_KELVIN) >= np.count_nonzero(sample)
     zero_may_fill = values.dtype.kind == "f" and _LEAST_KELVIN < extremes[1] < 2**31 and may_be_kelvin
-    ends = dict.fromkeys((*extremes, *_plateaus(sample, extremes)))
+    ends = dict.fromkeys((*_plateaus(sample, extremes), *extremes))
     if not (suspects := [x for x in ends if _is_marker(x) or _is_huge(x) or (zero_may_fill and not x)]):
         return None
     usable = np.True_ if valid is None else valid.reshape(valid.shape + (1,) * (values.ndim - 2))
-    exact = {x: np.isclose(values, np.float64(x), rtol=_FILL_ROUNDING, atol=0) for x in suspects}
+    with np.errstate(over="ignore"):
+        exact = {x: np.isclose(values, np.float64(x), rtol=_FILL_ROUNDING, atol=0) for x in suspects}
 
     def sample_outside(masks: dict[float, np.ndarray]) -> np.ndarray:
         rest = values[usable & ~np.any(list(masks.values()), axis=0)]
@@ -123,10 +124,12 @@ def find_fills(values: np.ndarray, valid: np.ndarray | None, extremes: Window) -
     if not (rest := sample_outside(exact)).size:  # a dropped frame, unless its one value could be a reading
         is_dropped = all(_is_marker(value) or abs(value) > 2**32 for value in extremes)
         return np.ones(values.shape, bool) if is_dropped else None
-    places = {x: _with_blur(place, values, x, np.median(rest)) for x, place in exact.items()}
+    eligible, typical = usable | np.isinf(values), np.median(rest)  # 3.4e38 overshoots to infinity
+    places = {x: _with_blur(place, eligible & _nearer(values, x, typical)) for x, place in exact.items()}
     near = {x: _grown(place.copy()) for x, place in places.items()}
-    scene = sample_outside(near)
-    low, high = np.percentile(scene if scene.size else rest, _PERCENTILES)  # fills may be scattered all over
+    if not (scene := sample_outside(near)).size:  # fills may be scattered all over
+        scene, places, near = rest, exact, exact
+    low, high = np.percentile(scene, _PERCENTILES)
     floor, ceiling = np.float64(2 * low - high), np.float64(2 * high - low)
     for value, place in places.items():
         unheard_of = abs(value) > _HUGE_RATIO * max(-low, high) if value else low > _LEAST_KELVIN
@@ -147,10 +150,15 @@ def _plateaus(sample: np.ndarray, extremes: Window) -> Iterator[float]:
             yield float(found[counts.argmax()])
 
 
-def _with_blur(exact: np.ndarray, values: np.ndarray, fill: float, typical: np.float64) -> np.ndarray:
-    """A fill's place, with the rings round it that are mostly fill, and as many again that are partly so."""
+def _nearer(values: np.ndarray, fill: float, typical: np.float64) -> np.ndarray:
+    """Where the values are nearer to the fill than to a typical reading."""
     halfway = fill / 2 + typical / 2
-    mostly_fill, place = values > halfway if fill > halfway else values < halfway, exact
+    return values > halfway if fill > halfway else values < halfway
+
+
+def _with_blur(exact: np.ndarray, mostly_fill: np.ndarray) -> np.ndarray:
+    """A fill's place, with the rings round it that are mostly fill, and as many again that are partly so."""
+    place = exact
     for width in range(_WIDEST_BLUR):
         ring = _grown(place.copy(), 1) & ~place
         if np.count_nonzero(ring & mostly_fill) <= _BLURRED_SHARE * np.count_nonzero(ring):

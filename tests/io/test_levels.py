@@ -466,7 +466,7 @@ def test_a_picture_of_nothing_but_a_fill_is_refused(fill):
         load_infrared(np.full((8, 8), fill, np.float32))
 
 
-@pytest.mark.parametrize("fill", [9999, -9999, -273.15, 1e20])
+@pytest.mark.parametrize("fill", [9999, -9999, -273.15, 1e20, 3e38])
 @pytest.mark.parametrize("method", ["BILINEAR", "BICUBIC", "LANCZOS"])
 @pytest.mark.parametrize("times", [1.3, 4])
 def test_a_fill_that_was_resampled_is_missing(fill, method, times):
@@ -498,6 +498,12 @@ def test_a_hot_spot_beside_a_fill_is_kept():
     scene = DEGREES.copy()
     scene[10, 12] = 300
     assert_array_equal(load_infrared(np.where(INSIDE, scene, -9999)).valid, INSIDE)
+
+
+def test_one_fill_beside_another_is_no_blur():
+    filled = DEGREES.copy()
+    filled[:, :4], filled[:, 4:12] = -3.4e38, -9999
+    assert_array_equal(load_infrared(filled).valid, filled > 0)
 
 
 def test_several_fills_and_their_blurred_edge():
