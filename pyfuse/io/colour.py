@@ -2,6 +2,7 @@
 
 import struct
 from functools import lru_cache
+from typing import Any
 
 import imagecodecs
 import numpy as np
@@ -14,7 +15,7 @@ _UNCALIBRATED = 0xFFFF
 _SRGB_GAMMA = 0.45455  # what a PNG's gAMA holds in place of sRGB's curve
 _D65 = (0.3127, 0.329)
 # By their code in ITU-T H.273, as the x and y of white, red, green and blue.
-_PRIMARIES = {
+PRIMARIES = {
     1: (*_D65, 0.64, 0.33, 0.3, 0.6, 0.15, 0.06),
     5: (*_D65, 0.64, 0.33, 0.29, 0.6, 0.15, 0.06),
     6: (*_D65, 0.63, 0.34, 0.31, 0.595, 0.155, 0.07),
@@ -23,20 +24,22 @@ _PRIMARIES = {
     12: (*_D65, 0.68, 0.32, 0.265, 0.69, 0.15, 0.06),
 }
 _GAMMAS = {4: 2.2, 5: 2.8, 8: 1.0, 17: 2.6}  # by that standard's transfer code; screens show the video curves as sRGB
-_PQ, _HLG = 16, 18
-_HDR_KNEE = 0.6  # of diffuse white; brighter light is compressed into the rest of the range
+PQ, HLG = 16, 18
+HLG_GAMMA = 1.2  # from the scene's light to the display's
+_DIFFUSE_WHITE = 203  # cd/m², as in ITU-R BT.2408
+_HDR_KNEE = 0.7  # of diffuse white; brighter light is compressed into the rest of the range
 
 
 def profile_of(image: Image.Image, exif: Image.Exif, cicp: bytes | None = None) -> bytes | None:
     """The ICC profile that an image holds or implies. `cicp` is a PNG's chunk of that name, which Pillow skips."""
-    if cicp and len(cicp) == 4 and cicp[0] in _PRIMARIES:
-        return _rgb_profile(_PRIMARIES[cicp[0]], _GAMMAS.get(cicp[1]), cicp[1])
+    if cicp and len(cicp) == 4 and cicp[0] in PRIMARIES:
+        return _rgb_profile(PRIMARIES[cicp[0]], _GAMMAS.get(cicp[1]), cicp[1])
     if profile := image.info.get("icc_profile"):
         return profile
     if image.format == "PNG" and "srgb" not in image.info:
-        gamma, primaries = image.info.get("gamma") or _SRGB_GAMMA, image.info.get("chromaticity", _PRIMARIES[1])
+        gamma, primaries = image.info.get("gamma") or _SRGB_GAMMA, image.info.get("chromaticity", PRIMARIES[1])
         own_curve = abs(gamma - _SRGB_GAMMA) > 0.005
-        if own_curve or primaries != _PRIMARIES[1]:
+        if own_curve or primaries != PRIMARIES[1]:
             return _rgb_profile(primaries, 1 / gamma if own_curve else None)
     return imagecodecs.cms_profile("adobergb") if _says_adobe_rgb(exif) else None
 
@@ -97,24 +100,29 @@ def _says_adobe_rgb(exif: Image.Exif) -> bool:
         return False
 
 
-def _rgb_profile(primaries: tuple[float, ...], gamma: float | None, transfer: int | None = None) -> bytes | None:
-    curve = (
-        {"gamma": gamma} if gamma else {"transferfunction": _hdr_curve(transfer) if transfer in (_PQ, _HLG) else "srgb"}
-    )
+def _rgb_profile(primaries: tuple[float, ...], gamma: float | None, transfer: int = 0) -> bytes | None:
+    curve: dict[str, Any] = {"gamma": gamma} if gamma else {"transferfunction": "srgb"}
+    if transfer in (PQ, HLG):
+        light = hdr_light(np.linspace(0, 1, 4096), transfer)
+        curve = {"transferfunction": (light * roll_off(light)).astype(np.float32)}
     try:
         return imagecodecs.cms_profile("rgb", whitepoint=primaries[:2], primaries=primaries[2:], **curve)
     except (imagecodecs.CmsError, ValueError):  # no colour space has such primaries
         return None
 
 
-def _hdr_curve(transfer: int | None) -> np.ndarray:
-    """From a signal of ITU-R BT.2100 to light within 0-1, by way of its diffuse white of 203 cd/m²."""
-    signal = np.linspace(0, 1, 4096)
-    if transfer == _PQ:
-        power = signal ** (1 / 78.84375)
-        nits = 10000 * ((power - 0.8359375).clip(0) / (18.8515625 - 18.6875 * power)) ** (1 / 0.1593017578125)
+def hdr_light(signal: np.ndarray, transfer: int) -> np.ndarray:
+    """The light of a PQ or HLG signal by ITU-R BT.2100, with diffuse white as 1. HLG's is that of a grey."""
+    if transfer == PQ:
+        root = signal ** (1 / 78.84375)
+        nits = 10000 * ((root - 0.8359375).clip(0) / (18.8515625 - 18.6875 * root)) ** (1 / 0.1593017578125)
     else:
         scene = np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12)
-        nits = 1000 * scene**1.2
-    excess = (nits / 203 - _HDR_KNEE).clip(0)
-    return (nits / 203 - excess + excess / (1 + excess / (1 - _HDR_KNEE))).astype(np.float32)
+        nits = 1000 * scene**HLG_GAMMA
+    return nits / _DIFFUSE_WHITE
+
+
+def roll_off(light: np.ndarray) -> np.ndarray:
+    """The factor that brings HDR light within 0-1."""
+    excess = (light - _HDR_KNEE).clip(0)
+    return (_HDR_KNEE + excess / (1 + excess / (1 - _HDR_KNEE))) / (_HDR_KNEE + excess)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from pyfuse.io.colour import HLG, HLG_GAMMA, PQ, PRIMARIES, hdr_light, roll_off
 from pyfuse.io.picture import bands, white_level
 
 if TYPE_CHECKING:
@@ -13,16 +14,11 @@ if TYPE_CHECKING:
 # FFmpeg's numbers, which are those of ITU-T H.273 but for the range.
 BT709, UNSPECIFIED = 1, 2
 LIMITED_RANGE, FULL_RANGE = 1, 2
-_LINEAR, _SRGB, _PQ, _HLG = 8, 13, 16, 18
-_BT2020, _DCI_P3, _DISPLAY_P3 = 9, 11, 12
+_LINEAR, _SRGB = 8, 13
+_BT2020 = 9
+_WIDE = (_BT2020, 11, 12)  # with DCI-P3 and Display P3
 _BT2020_TRANSFERS = (14, 15)  # both are BT.709's curve
 
-# The chromaticities of red, green and blue. White is taken for D65, which is where an eye adapts DCI's too.
-_P3 = (0.680, 0.320), (0.265, 0.690), (0.150, 0.060)
-_WIDE = {_BT2020: ((0.708, 0.292), (0.170, 0.797), (0.131, 0.046)), _DCI_P3: _P3, _DISPLAY_P3: _P3}
-_BT709_PRIMARIES, _D65 = ((0.640, 0.330), (0.300, 0.600), (0.150, 0.060)), (0.3127, 0.3290)
-_PAPER_WHITE, _HLG_PEAK, _PQ_PEAK = 203, 1000, 10_000  # cd/m², as in ITU-R BT.2408
-_KNEE = 0.7  # of paper white: light below it is kept, and all above it shares the rest of the range
 _CHROMA_NOISE = 4  # levels of 255: what a codec adds to a grey picture
 # BILINEAR, ACCURATE_RND and FULL_CHR_H_INT. Without them swscale's RGB is a level or two too dark.
 _EXACT = 0x2 | 0x40000 | 0x2000
@@ -116,24 +112,23 @@ def _full_range(frame: "VideoFrame", deep: bool) -> np.ndarray:
 
 
 def _is_converted(frame: "VideoFrame") -> bool:
-    return frame.color_trc in (_LINEAR, _PQ, _HLG) or (frame.color_primaries in _WIDE and not _is_grey(frame))
+    return frame.color_trc in (_LINEAR, PQ, HLG) or (frame.color_primaries in _WIDE and not _is_grey(frame))
 
 
 def _to_bt709(pixels: np.ndarray, primaries: int, transfer: int) -> np.ndarray:
     """New uint16 pixels in BT.709's gamut and standard dynamic range. One curve serves all frames, so none flickers."""
-    hdr, result = transfer in (_PQ, _HLG), np.empty(pixels.shape, np.uint16)
-    source = _to_xyz(_WIDE.get(_BT2020 if hdr and primaries == UNSPECIFIED else primaries, _BT709_PRIMARIES))
-    matrix, luminance = np.linalg.solve(_to_xyz(_BT709_PRIMARIES), source), source[1]
+    hdr, result = transfer in (PQ, HLG), np.empty(pixels.shape, np.uint16)
+    source = _to_xyz(primaries if primaries in _WIDE else _BT2020 if hdr and primaries == UNSPECIFIED else BT709)
+    matrix, luminance = np.linalg.solve(_to_xyz(BT709), source), source[1]
     if pixels.ndim == 2:
         matrix, luminance = np.eye(1), np.ones(1)
     for rows in bands(pixels):
         light = _light(transfer).take(np.atleast_3d(pixels[rows]).transpose(2, 0, 1).reshape(len(matrix), -1))
-        if transfer == _HLG:  # which codes the scene's light, and leaves a gamma of 1.2 to the display
-            light *= (luminance.astype(np.float32) @ light) ** 0.2 * (_HLG_PEAK / _PAPER_WHITE)
+        if transfer == HLG:  # which codes the scene's light, and leaves a gamma to the display
+            light *= (luminance.astype(np.float32) @ light) ** (HLG_GAMMA - 1)
         light = (matrix.astype(np.float32) @ light).clip(0)
         if hdr:  # one factor for all channels keeps the hue
-            excess = (light.max(0) - _KNEE).clip(0)
-            light *= (_KNEE + excess / (1 + excess / (1 - _KNEE))) / (_KNEE + excess)
+            light *= roll_off(light.max(0))
         root = light.clip(0, 1, out=light) ** (1 / 2.4)
         signal = np.where(light < 0.0031308, 12.92 * light, 1.055 * root - 0.055) if transfer == _SRGB else root
         result[rows] = (signal * white_level(result.dtype) + 0.5).T.reshape(result[rows].shape)
@@ -142,14 +137,10 @@ def _to_bt709(pixels: np.ndarray, primaries: int, transfer: int) -> np.ndarray:
 
 @cache
 def _light(transfer: int) -> np.ndarray:
-    """The light for each 16-bit signal, with paper white as 1. By ITU-R BT.2100, IEC 61966-2-1 and ITU-R BT.1886."""
+    """The light for each 16-bit signal, with white as 1. HLG's is the scene's. By IEC 61966-2-1 and ITU-R BT.1886."""
     signal = np.linspace(0, 1, 2**16)
-    if transfer == _PQ:
-        root = signal ** (1 / 78.84375)
-        ratio = (root - 0.8359375).clip(0) / (18.8515625 - 18.6875 * root)
-        light = ratio ** (1 / 0.1593017578125) * (_PQ_PEAK / _PAPER_WHITE)
-    elif transfer == _HLG:
-        light = np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12)
+    if transfer in (PQ, HLG):
+        light = hdr_light(signal, transfer) ** (1 / HLG_GAMMA if transfer == HLG else 1)
     elif transfer == _SRGB:
         light = np.where(signal <= 0.04045, signal / 12.92, ((signal + 0.055) / 1.055) ** 2.4)
     else:
@@ -157,8 +148,9 @@ def _light(transfer: int) -> np.ndarray:
     return light.astype(np.float32)
 
 
-def _to_xyz(primaries: tuple[tuple[float, float], ...]) -> np.ndarray:
-    x, y = np.transpose([*primaries, _D65])
+def _to_xyz(primaries: int) -> np.ndarray:
+    """White is taken for D65, which is where an eye adapts DCI's too."""
+    x, y = np.reshape(PRIMARIES[primaries][2:] + PRIMARIES[BT709][:2], (4, 2)).T
     columns = np.array([x, y, 1 - x - y]) / y
     return columns[:, :3] * np.linalg.solve(columns[:, :3], columns[:, 3])
 
