@@ -1,8 +1,10 @@
 """The general picture formats: NPY and all that Pillow reads. TIFF and each camera's format have their own files."""
 
 import math
+import os
 import re
 import struct
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,6 +14,7 @@ import imagecodecs
 import numpy as np
 from PIL import ExifTags, Image, ImageFile
 
+from pyfuse.errors import InputError
 from pyfuse.io.colour import cmyk_to_srgb, profile_of
 from pyfuse.io.metadata import SOFTWARE, Metadata
 from pyfuse.io.picture import Picture, several_pictures, too_large
@@ -20,6 +23,8 @@ from pyfuse.process import fork_safe_lock
 _PNG_BIT_DEPTH = 8  # its place in the IHDR chunk
 _BMP_HEADER = 14
 _LARGEST_PROFILE = 2**24
+_JP2_HEADER = 2**16
+_JP2_GEOREFERENCING = re.compile(rb"uuid\xb1\x4b\xf8\xbd|lbl gml\.data")  # the boxes of GeoJP2 and GMLJP2
 _ONE_PICTURE_IN_PARTS = ("MPO", "PSD")  # whose further frames are previews, gain maps or layers
 
 _lock = fork_safe_lock()
@@ -59,7 +64,11 @@ def open_pillow(file: BinaryIO, max_megapixels: float) -> Contents:
             return _decode_png(image, file)
         if image.format == "PPM" and image.mode in ("L", "I", "RGB"):
             return _decode_netpbm(image, file)
+        if image.format == "JPEG2000":
+            _refuse_georeferenced_jp2(file)
         picture = decode_image(image)
+        if image.format == "JPEG":
+            return replace(picture, valid=_jpeg_mask(image, file))
         return replace(picture, profile=_bmp_profile(file)) if image.format == "BMP" else picture
 
     return image_contents(image)._replace(picture=decode)
@@ -186,6 +195,26 @@ def _decode_netpbm(image: ImageFile.ImageFile, file: BinaryIO) -> Picture:
         raise ValueError("it is cut short")
     pixels = samples.reshape(shape if shape[2] > 1 else shape[:2])
     return Picture(pixels, full_scale=None if maxval == 65535 else maxval)  # which writers put whatever the sensor
+
+
+def _jpeg_mask(image: Image.Image, file: BinaryIO) -> np.ndarray | None:
+    """GDAL appends a raster's mask as deflated bits, and then the length of the JPEG itself."""
+    end = file.seek(-4, os.SEEK_END)
+    length, count = int.from_bytes(file.read(4), "little"), image.width * image.height
+    if not 2 <= length < end:
+        return None
+    file.seek(length - 2)
+    if not (rest := file.read()).startswith(b"\xff\xd9\x78"):  # the JPEG's end, and zlib's start
+        return None
+    bits = np.frombuffer(zlib.decompressobj().decompress(rest[2:], -(-count // 8)), np.uint8)
+    mask = np.unpackbits(bits, bitorder="little")[:count].reshape(image.height, image.width)
+    return upright(mask.astype(bool), orientation_of(image))
+
+
+def _refuse_georeferenced_jp2(file: BinaryIO) -> None:
+    file.seek(0)
+    if _JP2_GEOREFERENCING.search(file.read(_JP2_HEADER)):
+        raise InputError("is a JPEG 2000 with coordinates, which pyfuse cannot read", remedy="convert it to GeoTIFF")
 
 
 def _bmp_profile(file: BinaryIO) -> bytes | None:

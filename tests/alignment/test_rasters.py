@@ -16,7 +16,7 @@ from pyfuse.io import load_pair, load_visible
 from pyfuse.io.raster import geotiff_tags
 
 rasterio = pytest.importorskip("rasterio")
-from rasterio import Affine, warp  # noqa: E402
+from rasterio import Affine, shutil, warp  # noqa: E402
 from rasterio.control import GroundControlPoint  # noqa: E402
 
 UTM = "EPSG:32616"
@@ -231,3 +231,21 @@ def test_landsat_crops_meet_where_their_tags_say(data):
     expected = stored.vi.pixels.copy()
     expected[40:, 60:] = pyfuse.fuse(stored.ir.pixels[:-40, :-60], expected[40:, 60:], **options)
     assert_allclose(pyfuse.fuse(ir, vi, **options), expected.astype(int), atol=1)
+
+
+def test_the_mask_that_gdal_appends_to_a_jpeg_is_read(tmp_path):
+    valid = np.add.outer(np.arange(21), np.arange(35)) > 17
+    with rasterio.open(tmp_path / "a.tif", "w", "GTiff", 35, 21, 1, UTM, moved(0, 0), "uint8") as raster:
+        raster.write(np.full((1, 21, 35), 90, np.uint8))
+        raster.write_mask(valid)
+    shutil.copy(tmp_path / "a.tif", tmp_path / "b.jpg", driver="JPEG")
+    assert not (tmp_path / "b.jpg.msk").exists()
+    assert_array_equal(load_visible(tmp_path / "b.jpg").valid, valid)
+
+
+@pytest.mark.parametrize("boxes", [{"GeoJP2": "NO"}, {"GMLJP2": "NO"}])
+def test_a_jpeg_2000_with_coordinates_is_not_taken_for_a_plain_picture(tmp_path, vi, boxes):
+    write(tmp_path / "a.tif", np.full((32, 32), 90, np.uint8), moved(0, 0))
+    shutil.copy(tmp_path / "a.tif", tmp_path / "a.jp2", driver="JP2OpenJPEG", **boxes)
+    with pytest.raises(InputError, match="JPEG 2000 with coordinates"):
+        load_pair(tmp_path / "a.jp2", vi)
