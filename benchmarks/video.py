@@ -15,6 +15,7 @@ from PIL import Image
 
 from pyfuse.demo import night_scene
 from pyfuse.inference import Fuser, fuse_stream, fuse_video
+from pyfuse.io import OutputGuard
 from pyfuse.io.video_write import VideoHeader, write_video
 
 SIZE, RATE = (640, 480), Fraction(30)
@@ -26,7 +27,7 @@ def write_pan(path: Path, picture: np.ndarray, frames: int) -> Path:
     """With a sensor's noise, which is most of a codec's work."""
     random = np.random.default_rng(0)
     noise = random.integers(-3, 4, (8, *picture.shape), np.int16)
-    with write_video(path, VideoHeader(RATE, 1 / RATE)) as write:
+    with write_video(path, OutputGuard(), VideoHeader(RATE, 1 / RATE)) as write:
         for index in range(frames):
             pixels = np.roll(picture, 3 * index, 1) + noise[index % len(noise)]
             write(pixels.clip(0, 255).astype(np.uint8), index / RATE, 1 / RATE)
