@@ -99,7 +99,7 @@ class Learner:
         means = {name: torch.stack([score[name] for score in scores]).mean().item() for name in scores[0]}
         check_finite(means, "term in validation")
         samples = torch.cat(rows).clamp(0, 1).mul(255).round().byte().numpy()
-        return Validation({"loss": self._total(means), **means}, samples, _fault(torch.cat(summaries)))
+        return Validation({"loss": self._total(means), **means}, samples, _fault(summaries))
 
     @torch.no_grad()
     def fault(self) -> ImplausibleFusion | None:
@@ -108,7 +108,7 @@ class Learner:
         batch = unpack(planes, tables, self._device)
         with ExitStack() as undo:
             set_training(self._objective, False, undo)
-            return _fault(_summary(self._objective.fuse(batch)[0], batch))
+            return _fault([_summary(self._objective.fuse(batch)[0], batch)])
 
     def save(self, path: Path, resumable: bool, run: str | None) -> None:
         tensors, layout = self._packed()
@@ -178,10 +178,10 @@ def _summary(fused: Tensor, batch: Batch) -> Tensor:
     return summarise(fused.float(), sample_sources(batch.ir, batch.vi))
 
 
-def _fault(summary: Tensor) -> ImplausibleFusion | None:
+def _fault(summaries: list[Tensor]) -> ImplausibleFusion | None:
     """Why these pictures are no fusions: one is in another range, or most are flat."""
-    faults = faults_in(summary)
-    if 2 * len(faults) <= len(summary):
+    faults = [fault for summary in summaries for fault in faults_in(summary)]
+    if 2 * len(faults) <= sum(map(len, summaries)):
         faults = [fault for fault in faults if not isinstance(fault, FlatFusion)]
     return faults[0] if faults else None
 

@@ -137,3 +137,15 @@ def test_a_run_that_cannot_start_leaves_nothing(settings, cause, tmp_path, train
     with pytest.raises(InputError, match=cause):
         train_briefly(tmp_path / "run", **settings)
     assert not (tmp_path / "run").exists()
+
+
+def test_validation_takes_pairs_of_several_sizes(tmp_path, train_briefly, write_pair, table):
+    for index in range(6):
+        write_pair(*(tmp_path / f"data/{side}/{index * 100}.png" for side in ("ir", "vi")), index, 40 + 9 * index, 48)
+    train_briefly(tmp_path / "run", tmp_path / "data", steps=1, validation_pairs=3)
+    assert [row["step"] for row in table(tmp_path / "run/validation.csv")] == [1]
+
+
+def test_the_default_recipe_runs_on_the_real_pairs(tmp_path, data):
+    run = pyfuse.train(data / "train", output=tmp_path, preset="lite", steps=2, tensorboard=False)
+    assert read_checkpoint(run.best)[0]["notes"]["step"] == 2
