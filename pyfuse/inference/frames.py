@@ -75,8 +75,7 @@ def largest_white(pictures: Iterable[Picture]) -> float:
 
 def under_white(picture: Picture, white: float) -> Picture:
     """A loaded visible picture as if its inferred white, should it have one, had been at least `white`."""
-    if not picture.inferred_white or picture.inferred_white >= white:
+    if not (picture.stored and picture.inferred_white and picture.inferred_white < white):
         return picture
-    pixels = picture.pixels * np.float32(picture.inferred_white / white)
-    rounded = pixels if picture.pixels.dtype.kind == "f" else np.rint(pixels).astype(picture.pixels.dtype)
-    return replace(picture, pixels=rounded, inferred_white=white)
+    again = load_visible(replace(picture.stored, white=white))  # scaling it down would keep its highlights clipped
+    return replace(again, inferred_white=white, stored=picture.stored, stored_in_colour=picture.stored_in_colour)

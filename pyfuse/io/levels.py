@@ -17,6 +17,9 @@ _SAMPLE_PIXELS = 2**18
 _BRIGHT_PERCENTILE = 98
 _HEADROOM = 1.5
 _NEARLY_WHITE = 0.9
+_SATURATED = 0.98
+_STUCK_SHARE = 1e-4
+_LEAST_SIDE = 16  # of a picture in which a lone pixel is no part of the scene
 # JPEG's chroma noise stays under this spread between channels; a logo stays under this share of pixels.
 _COLOUR_SPREAD = 1 / 8
 _COLOUR_SHARE = 0.005
@@ -59,15 +62,16 @@ def as_visible(picture: Picture) -> Picture:
     picture = _without_alpha(picture)
     picture = replace(picture, pixels=(pixels := _grey_if_equal(picture.pixels)))
     kind, top, white = pixels.dtype.kind, white_level(pixels.dtype), picture.white or picture.full_scale
-    if not white and (pixels.dtype == np.uint8 or (picture.profile and kind != "i")):  # which says what values mean
+    if not white and (pixels.dtype == np.uint8 or (picture.profile and kind == "f")):  # which says what values mean
         white = top
     low, high = 0.0, 1.0
     if not (kind == "u" and white):
         valid, (low, high) = _measured(pixels, picture.valid, picture.name)
         picture = replace(picture, valid=valid)
     if not white:
-        picture = replace(picture, inferred_white=_infer_white(picture, low, high))
-        white = picture.inferred_white or 1
+        white = _infer_white(picture, low, high)
+        stored = picture if white and white != 65535 else None
+        picture, white = replace(picture, inferred_white=white, stored=stored), white or 1
     if kind == "u" and pixels.itemsize <= 2:
         if white != top:
             pixels = np.rint((np.arange(top + 1) / white).clip(0, 1) * top).astype(f"u{pixels.itemsize}")[pixels]
@@ -83,7 +87,7 @@ def as_visible(picture: Picture) -> Picture:
 def white_by_bit_depth(picture: Picture) -> float:
     """White in a stored uint16 picture that must not be stretched as a satellite's band is, such as a fusion."""
     picture = _without_alpha(picture)
-    stated = picture.white or picture.full_scale or (65535 if picture.profile else None)
+    stated = picture.white or picture.full_scale
     return stated or _full_scale(picture, _measured(picture.pixels, picture.valid, picture.name)[1][1])
 
 
@@ -97,8 +101,9 @@ def _infer_white(picture: Picture, low: float, high: float) -> float | None:
         cause = f"must be uint8, uint16, int16 or float in 0-1, not {dtype} with values from {low:g} to {high:g}"
         raise InputError(cause, subject=picture.name, remedy="{visible_white} says which value is white")
     full_scale = 1 if unit_range else _full_scale(picture, high)
-    # Without coordinates, a band is told from a photo at night by having no lamp that comes near white.
-    if not (is_raster or (full_scale == 65535 and 2**14 <= high < _NEARLY_WHITE * 65535)):
+    # Without coordinates, a band is told from a photo at night by having no colour, and no lamp that comes near white.
+    is_band = picture.pixels.ndim == 2 and full_scale == 65535 and 2**14 <= high < _NEARLY_WHITE * 65535
+    if picture.profile or not (is_raster or is_band):
         return full_scale
     sample = _sample(picture)
     if (
@@ -113,12 +118,30 @@ def _infer_white(picture: Picture, low: float, high: float) -> float | None:
 
 def _full_scale(picture: Picture, high: float) -> float:
     """The top of the least usual bit depth that holds the samples, of which `high` is the greatest."""
-    if high == 65535 and picture.pixels.dtype.str[1:] == "u2":  # perhaps only stuck pixels, or a border
-        high = max(int((picture.pixels[rows] + 1).max()) for rows in bands(picture.pixels)) - 1  # where 65535 wraps
+    if picture.pixels.dtype.str[1:] == "u2":
+        high = _without_stuck_pixels(picture.pixels, high)
     bits = next((bits for bits in _DEPTHS if high < 2**bits), None)
     if not bits:
         return high
+    if picture.profile and high < _SATURATED * 2**bits:  # it claims the whole range, unless the samples end just there
+        return white_level(picture.pixels.dtype)
     return 65535 if bits == 16 or _was_widened(_sample(picture, high), bits) else 2**bits - 1
+
+
+def _without_stuck_pixels(pixels: np.ndarray, high: float) -> float:
+    """The greatest sample but for those at 65535, and for a few lone ones past the bit depth of all the others."""
+    if high == 65535:
+        high = max(int((pixels[rows] + 1).max()) for rows in bands(pixels)) - 1  # where 65535 wraps to 0
+    if min(pixels.shape[:2]) < _LEAST_SIDE:
+        return high
+    for bits in reversed(_DEPTHS[:-1]):
+        if high < 2**bits:
+            continue
+        beyond = (pixels >= 2**bits) & (pixels < 65535)
+        if np.count_nonzero(beyond) > 3 + _STUCK_SHARE * pixels.size or (beyond[1:] & beyond[:-1]).any():
+            break
+        high = int(pixels.max(initial=0, where=pixels < 2**bits))
+    return high
 
 
 def _sample(picture: Picture, high: float = np.inf) -> np.ndarray:
@@ -157,7 +180,7 @@ def _without_alpha(picture: Picture) -> Picture:
     pixels, valid, alpha = picture.pixels, picture.valid, picture.alpha
     if pixels.shape[2:] in ((2,), (4,)):
         pixels, last = pixels[..., :-1], np.ascontiguousarray(pixels[..., -1])
-        if _hides_something(last, picture.has_alpha):
+        if _hides_something(last, pixels, picture.has_alpha):
             alpha = as_alpha(last)
     elif valid is None and alpha is None:
         return picture
@@ -169,10 +192,12 @@ def _without_alpha(picture: Picture) -> Picture:
     return replace(picture, pixels=pixels, valid=None if valid is None or valid.all() else valid, alpha=alpha)
 
 
-def _hides_something(channel: np.ndarray, is_alpha: bool | None) -> bool:
+def _hides_something(channel: np.ndarray, colours: np.ndarray, is_alpha: bool | None) -> bool:
     if is_alpha is False or channel.min() == white_level(channel.dtype):
         return False
-    return is_alpha or (bool(channel.any()) and not has_grain(channel))  # zeros alone are padding, as in a screen grab
+    if is_alpha or channel.any():
+        return is_alpha or not has_grain(channel)
+    return bool((colours == colours[0, 0]).all())  # an empty tile; beside a picture, zeros are a screen grab's padding
 
 
 def as_alpha(band: np.ndarray) -> np.ndarray:

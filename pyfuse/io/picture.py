@@ -1,7 +1,7 @@
 """A picture in memory: its samples, what they measure, and their brightness. Channels come last."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -38,6 +38,7 @@ class Picture:
         has_alpha: Whether a second or fourth channel is opacity. With None it is, unless it has a sensor's grain.
         full_scale: The largest sample value that the file allows, if it says, such as 4095 for a 12-bit TIFF.
         inferred_white: The stored value that `load_visible` took as white, if only the samples told it.
+        stored: The picture before that white was applied, so that a video can apply another.
         profile: The ICC profile of the stored colours. `load_visible` converts them to sRGB, and leaves None.
         path: The file that it was read from, if any.
 
@@ -58,6 +59,7 @@ class Picture:
     has_alpha: bool | None = None
     full_scale: float | None = None
     inferred_white: float | None = None
+    stored: "Picture | None" = field(default=None, repr=False)
     profile: bytes | None = None
     path: Path | None = None
 

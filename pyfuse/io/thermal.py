@@ -75,10 +75,20 @@ def as_window(window: Any) -> Window:
 def meets_window(raw: np.ndarray, window: Window) -> bool:
     """Whether the window shows anything of these values, and not all of them as black or all as white."""
     low, high = map(np.float64, window)
-    for part in (raw[::8, ::8], raw):  # a sample decides most
-        if ((part >= low) & (part <= high) & (part != 0)).any():  # zero may be a dead pixel, or a border
-            return True
-    return find_window(raw)[0] <= window[1] and _solid_extremes(raw)[1] >= window[0]  # without dead pixels and fills
+
+    def within(part: np.ndarray) -> np.ndarray:
+        return (part >= low) & (part <= high) & (part != 0)  # zero may be a dead pixel, or a border
+
+    def is_solid(mask: np.ndarray) -> bool:
+        return bool(_of_blocks(mask, np.minimum).any() if min(mask.shape) > 2 else mask.any())
+
+    if within(raw[::8, ::8]).mean() > _TELEMETRY_SHARE:  # a sample decides most
+        return True
+    above, below = telemetry_rows(raw)
+    if is_solid(within(scene := raw[above : len(raw) - below])):
+        return True
+    coldest, hottest = find_window(raw)
+    return coldest <= window[1] and (hottest >= window[0] or is_solid((scene > high) & ~np.isin(scene, _FILL_VALUES)))
 
 
 def check_window(raw: np.ndarray, window: Window, name: str) -> None:
@@ -133,7 +143,8 @@ def find_fills(values: np.ndarray, valid: np.ndarray | None, extremes: Window) -
     floor, ceiling = np.float64(2 * low - high), np.float64(2 * high - low)
     for value, place in places.items():
         unheard_of = abs(value) > _HUGE_RATIO * max(-low, high) if value else low > _LEAST_KELVIN
-        if (unheard_of or _is_marker(value)) and not floor <= value <= ceiling:
+        is_border = _is_huge(value) and np.count_nonzero(place[:: len(place) - 1 or 1, [0, -1]]) > 1  # of its corners
+        if (unheard_of or is_border or _is_marker(value)) and not floor <= value <= ceiling:
             colder, hotter = values < floor, values > ceiling
             overshot = extremes[0] < value < extremes[1]  # by a filter that rings on the scene's side as well
             return place | (near[value] & (colder | hotter if overshot else colder if value < floor else hotter))
@@ -256,16 +267,17 @@ def _grown(mask: np.ndarray, pixels: int = _FILL_BLUR) -> np.ndarray:
     return mask
 
 
+def _of_blocks(values: np.ndarray, pick: np.ufunc) -> np.ndarray:
+    """The least or the greatest value of every 2x2 block."""
+    rows = pick(values[1:], values[:-1])
+    return pick(rows[:, 1:], rows[:, :-1])
+
+
 def _solid_extremes(values: np.ndarray) -> Window:
     """The extremes that a whole 2x2 block reaches, which dead pixels, rows and columns do not."""
-
-    def of_blocks(pick: np.ufunc) -> np.ndarray:
-        rows = pick(values[1:], values[:-1])
-        return pick(rows[:, 1:], rows[:, :-1])
-
     if min(values.shape) > 1:
-        coldest = np.fmin.reduce(of_blocks(np.maximum), axis=None)
-        hottest = np.fmax.reduce(of_blocks(np.minimum), axis=None)
+        coldest = np.fmin.reduce(_of_blocks(values, np.maximum), axis=None)
+        hottest = np.fmax.reduce(_of_blocks(values, np.minimum), axis=None)
         if coldest < hottest:
             return float(coldest), float(hottest)
     return float(np.nanmin(values)), float(np.nanmax(values))  # too small or too flat for blocks to tell

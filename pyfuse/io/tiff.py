@@ -159,13 +159,13 @@ def _has_data(pixels: np.ndarray, no_data: float | None) -> np.ndarray | None:
 
 
 def _full_scale(page: TiffPage, colours: np.ndarray) -> int | None:
-    """MaxSampleValue counts only as a bit depth, since some writers put the brightest pixel there."""
+    """MaxSampleValue counts only as a bit depth, since some writers put the brightest pixel there, or 65535."""
     if colours.dtype.kind != "u" or colours.itemsize == 1:
         return None
     if page.bitspersample < 8 * colours.itemsize:
         return 2**page.bitspersample - 1
     stated = int(np.max(page.tags.valueof("MaxSampleValue", 0)))
-    return stated if stated >= 255 and (stated + 1).bit_count() == 1 and stated >= colours.max() else None
+    return stated if 255 <= stated < 65535 and (stated + 1).bit_count() == 1 and stated >= colours.max() else None
 
 
 def _starting_at(page: TiffPage, file: BinaryIO) -> BinaryIO:

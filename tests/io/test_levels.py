@@ -571,3 +571,58 @@ def written(content):
 def test_refusals_give_the_true_cause(make, cause):
     with pytest.raises(InputError, match=cause):
         load_pair(make(), GREY)
+
+
+TWELVE_BITS = np.rint(RGB / 255 * 4095).astype(np.uint16)
+
+
+@pytest.mark.parametrize(
+    "options", [{"iccprofile": imagecodecs.cms_profile("srgb")}, {"extratags": [(281, "H", 1, 65535)]}]
+)
+def test_a_tag_that_any_writer_adds_does_not_hide_the_bit_depth(options):
+    assert_allclose(read_visible(tiff(TWELVE_BITS, photometric="rgb", **options)), RGB / 255, atol=0.002)
+
+
+@pytest.mark.parametrize("stuck", [4096, 5000, 65520])
+def test_a_lone_pixel_does_not_hide_the_bit_depth_but_a_lamp_tells_it(stuck):
+    pixels = TWELVE_BITS.copy()
+    pixels[9, 9] = stuck
+    assert load_visible(pixels).inferred_white == 4095
+    pixels[10, 9] = stuck
+    assert load_visible(pixels).inferred_white > 4095
+
+
+def test_a_night_in_colour_is_no_satellite_band():
+    pixels = RGB * np.uint16(5) + 200
+    pixels[10:12, 20:22] = 40000
+    assert_array_equal(load_visible(png(pixels)).pixels, pixels)
+
+
+def test_a_transparent_tile_has_no_data():
+    with pytest.raises(InputError, match="every pixel is transparent"):
+        load_visible(png(np.zeros((8, 8, 4), np.uint8)))
+
+
+COUNTS = 7000 + GREY * np.uint16(8)
+
+
+@pytest.mark.parametrize(
+    ("place", "value"), [(np.s_[9, 9], 30000), (np.s_[0], 30000), (np.s_[:, 5], 30000), (~INSIDE, 65535)]
+)
+def test_stray_values_do_not_excuse_a_window_above_the_scene(place, value):
+    counts = COUNTS.copy()
+    counts[place] = value
+    with pytest.raises(InputError, match="is above the infrared's values"):
+        read_infrared(counts, window=(27315, 31315))
+
+
+@pytest.mark.parametrize(("heat", "shown"), [(29315, 0.5), (40000, 1)])
+def test_a_window_may_pick_out_one_hot_object(heat, shown):
+    counts = COUNTS.copy()
+    counts[8:11, 8:11] = heat
+    assert read_infrared(counts, window=(27315, 31315))[9, 9] == shown
+
+
+def test_full_scale_in_float_counts_is_a_fill_as_a_border_and_a_fire_within():
+    assert_array_equal(load_infrared(np.where(INSIDE, COUNTS, np.float32(65535))).valid, INSIDE)
+    assert load_infrared(np.where(INSIDE, np.float32(65535), COUNTS)).valid is None

@@ -97,6 +97,7 @@ def test_any_values_give_a_finite_picture_in_their_order(raw):
     assert shown.dtype == np.float32
     assert ((shown >= 0) & (shown <= 1)).all()
     measured = np.isfinite(load_infrared(raw).pixels)  # which a fill is not
+    assert measured.all() or not (np.abs(raw.astype(float)) < 90).all()
     assert (np.diff(shown[measured][np.argsort(raw[measured])]) >= 0).all()
     assert_array_equal(raw, before)
 

@@ -125,3 +125,11 @@ def test_a_stream_may_leave_inference_mode():
     with torch.inference_mode():
         first = next(stream)
     np.testing.assert_array_equal([first, *stream], list(fuse_stream(pairs)))
+
+
+def test_a_night_frame_keeps_its_lamps_under_the_streams_white():
+    day = np.rint(landscape(0) * 65535).astype(np.uint16)
+    night = day // 16 + 1
+    night[10:14, 10:14] = 55000
+    frames = fuse_stream([(np.zeros(day.shape, np.uint8), vi) for vi in (day, night)], "max", depth=16)
+    np.testing.assert_array_equal(list(frames)[1], night)
