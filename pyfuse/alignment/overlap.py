@@ -10,6 +10,7 @@ from pyfuse.errors import InputError
 from pyfuse.io.read import ImageSource
 
 _COVERED = 0.999  # resampling leaves a coverage of 1 a little short
+_UNCOVERED = "the infrared covers none of the visible picture"
 _DEAD_CORNER_PIXELS = 16  # more than this in the corners is a missing border, as of a turned frame
 _MOST_HOLES = 0.05  # of a region; past it, too much of what is scored or learnt would be made up
 _LEAST_KEPT = 0.125  # of a region; holes that leave no such rectangle between them are scattered dead pixels
@@ -30,6 +31,11 @@ class Region(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.width}x{self.height}+{self.left}+{self.top}"
+
+    @property
+    def box(self) -> tuple[slice, slice]:
+        """Its rows and columns, as in `picture[box]`."""
+        return slice(self.top, self.top + self.height), slice(self.left, self.left + self.width)
 
 
 class Overlap(NamedTuple):
@@ -54,8 +60,7 @@ class Overlap(NamedTuple):
     @property
     def box(self) -> tuple[slice, slice]:
         """The region's rows and columns, as in `pair.vi[box]`. Without a region they select everything."""
-        left, top, width, height = self.region or (0, 0, *self.pair.ir.shape[::-1])
-        return slice(top, top + height), slice(left, left + width)
+        return (self.region or Region(0, 0, *self.pair.ir.shape[::-1])).box
 
 
 def read_overlap(ir: ImageSource, vi: ImageSource | None = None, options: PairOptions | None = None) -> Overlap:
@@ -89,12 +94,24 @@ def read_overlap(ir: ImageSource, vi: ImageSource | None = None, options: PairOp
         usable &= np.all(frames, axis=0)
         region = _largest_rectangle(usable)
     if region and not region.width:
-        raise InputError("the infrared covers none of the visible picture", subject=pair.name)
+        raise InputError(_UNCOVERED, subject=pair.name)
     if frames and pair.coverage is not None:
         holes = pair.coverage[Overlap(pair, region, False).box] == 0
         if holes.mean() > _MOST_HOLES and (between := _largest_rectangle(usable & (pair.coverage > 0))):
             region = between if between.width * between.height >= _LEAST_KEPT * holes.size else region
     return Overlap(pair, region, region != covered)
+
+
+def covered_region(covered: np.ndarray) -> Region:
+    """The largest rectangle within a mask's outline, whatever holes that has. An empty mask raises InputError."""
+    if not covered.any():
+        raise InputError(_UNCOVERED)
+    rows, columns = (np.flatnonzero(covered.any(axis)).tolist() for axis in (1, 0))
+    bounds = Region(columns[0], rows[0], columns[-1] + 1 - columns[0], rows[-1] + 1 - rows[0])
+    within = covered[bounds.box]
+    if within.all() or not (inner := _largest_rectangle(_without_dead_pixels(within))):
+        return bounds
+    return inner._replace(left=bounds.left + inner.left, top=bounds.top + inner.top)
 
 
 def _without_dead_pixels(valid: np.ndarray) -> np.ndarray:

@@ -25,6 +25,8 @@ def fuse(
     pair: PairFlags,
     style: Annotated[str, Option(help="colour, grey, or thermal: a heat palette over the detail.")] = "colour",
     depth: Annotated[int, Option(help="8 or 16 bits; 16 needs PNG or TIFF.")] = 8,
+    strength: Annotated[float, Option(help="How much of the fusion shows: 0 is the photo, and over 1 adds heat.")] = 1,
+    crop: Annotated[bool, Option("--crop", help="Keep only the part that both pictures show.")] = False,
     keep_metadata: Annotated[
         bool, Option("--keep-metadata", help="Also keep the GPS position, serial numbers, owner and XMP.")
     ] = False,
@@ -48,7 +50,8 @@ def fuse(
     for path in filter(None, (ir, vi, weights)):
         path.stat()  # a mistyped name is reported before the wait for torch
     job = {"model": model, "weights": weights, "overwrite": overwrite, "device": device} | pair.given()
-    job |= {"style": style, "depth": depth, "keep_metadata": keep_metadata, "strip_metadata": strip_metadata}
+    job |= {"style": style, "depth": depth, "strength": strength, "crop": crop}
+    job |= {"keep_metadata": keep_metadata, "strip_metadata": strip_metadata}
     cluster = Cluster.from_environment()
     to_video = output.suffix.lower() in VIDEO_SUFFIXES and not output.is_dir()
     if not to_video and ir.suffix.lower() in VIDEO_SUFFIXES and ir.is_file():

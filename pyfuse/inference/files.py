@@ -72,6 +72,8 @@ def fuse_file(
     stretch: bool = False,
     style: str = "colour",
     depth: int = 8,
+    strength: float = 1.0,
+    crop: bool = False,
     keep_metadata: bool = False,
     strip_metadata: bool = False,
     max_megapixels: float = MAX_MEGAPIXELS,
@@ -125,6 +127,8 @@ def fuse_folder(
     stretch: bool = False,
     style: str = "colour",
     depth: int = 8,
+    strength: float = 1.0,
+    crop: bool = False,
     keep_metadata: bool = False,
     strip_metadata: bool = False,
     max_megapixels: float = MAX_MEGAPIXELS,
@@ -214,9 +218,10 @@ def share_of(pairing: Pairing, cluster: Cluster) -> list[Pair]:
 def _read(fuser: Fuser, ir: PathLike, vi: PathLike | None, target: Path, guard: OutputGuard) -> _Task:
     options, suffix = fuser.options, target.suffix.lower()
     pair = options.load(ir, vi)
-    metadata, alpha, notes = Metadata(), outline_of(pair.vi), []
+    prepared = fuser.prepare(pair)
+    metadata, alpha, notes = Metadata(), prepared.part_of(outline_of(pair.vi)), []
     if not options.strip_metadata:
-        metadata = replace(pair.vi.metadata(), geotiff=geotiff_tags(pair.vi))
+        metadata = replace(pair.vi.metadata(), geotiff=geotiff_tags(pair.vi, *(prepared.region or ())[:2]))
     if metadata.is_identifying() and not options.keep_metadata:
         notes.append(LEFT_OUT)
     if alpha is not None and suffix in JPEG_SUFFIXES:
@@ -227,7 +232,7 @@ def _read(fuser: Fuser, ir: PathLike, vi: PathLike | None, target: Path, guard: 
     write = partial(
         write_image, target, metadata=metadata, alpha=alpha, keep_metadata=options.keep_metadata, guard=guard
     )
-    return _Task(fuser.prepare(pair), write, prod(pair.vi.pixels.shape[:2]), notes)
+    return _Task(prepared, write, prod(pair.vi.pixels.shape[:2]), notes)
 
 
 def _outcome(pair: Pair, write: Future[None]) -> Outcome:

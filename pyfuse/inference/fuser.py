@@ -11,14 +11,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pyfuse.alignment import PairOptions, Warp, plan_registration
+from pyfuse.alignment import PairOptions, Region, Warp, plan_registration
 from pyfuse.devices import MAX_PINNED_BYTES, as_tensor, cache_tensors, choose_device, download, is_cuda
 from pyfuse.errors import InputError, about
 from pyfuse.inference.forward import evaluating, first_weight, fits_graph, forward
 from pyfuse.inference.output_check import OutputCheck, sample_sources, summarise
 from pyfuse.inference.render import STYLES, model_input, render, to_luma
 from pyfuse.inference.replay import Replay, replay_of
-from pyfuse.inference.sources import Sources, as_array, register_arrays, register_tensors, uploaded, visible_tensor
+from pyfuse.inference.sources import (
+    Sources,
+    as_array,
+    cropped,
+    overlap_of,
+    register_arrays,
+    register_tensors,
+    visible_tensor,
+    weighted,
+)
 from pyfuse.inference.temporal import FrameStatistics, History
 from pyfuse.io import ImageSource, LoadedPair, Picture
 from pyfuse.io.picture import MAX_MEGAPIXELS
@@ -36,6 +45,7 @@ Frame = FrameStatistics | None
 
 
 _DEPTHS = {8: torch.uint8, 16: torch.uint16}
+_MAX_STRENGTH = 10
 _MAX_GPU_PIXELS = MAX_PINNED_BYTES // 4  # a larger pair stays on the host, which leaves the card to the model
 _CPU = torch.device("cpu")
 
@@ -47,6 +57,8 @@ class FuseOptions(PairOptions):
     Attributes:
         style: "colour" keeps the visible chroma, "grey" is the fused luma alone, and "thermal" shows heat as hue.
         depth: 8 or 16 bits.
+        strength: The share of the fusion's change to the visible picture that is shown, from 0 to 10.
+        crop: Keep only the largest rectangle that has both pictures.
         keep_metadata: A written result also keeps the visible file's GPS position, serial numbers, owner and XMP.
         strip_metadata: A written result keeps none of the visible file's tags, not even its georeferencing.
 
@@ -57,6 +69,8 @@ class FuseOptions(PairOptions):
 
     style: str = "colour"
     depth: int = 8
+    strength: float = 1.0
+    crop: bool = False
     keep_metadata: bool = False
     strip_metadata: bool = False
 
@@ -64,6 +78,10 @@ class FuseOptions(PairOptions):
         for name, allowed in (("style", STYLES), ("depth", tuple(_DEPTHS))):
             if getattr(self, name) not in allowed:
                 raise InputError(f"{name} must be one of {', '.join(map(str, allowed))}, not {getattr(self, name)!r}")
+        if not 0 <= self.strength <= _MAX_STRENGTH:
+            raise InputError(
+                f"the strength is {self.strength}", remedy=f"{{strength}} must be from 0 to {_MAX_STRENGTH}"
+            )
         if self.keep_metadata and self.strip_metadata:
             raise InputError("the options conflict", remedy="give only one of {keep_metadata} and {strip_metadata}")
         super().__post_init__()
@@ -77,6 +95,21 @@ class FuseOptions(PairOptions):
         16
         """
         return cls(**{field.name: arguments[field.name] for field in fields(cls)})
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """The rest of a pair's work. Calling it gives the picture."""
+
+    finish: Callable[[], np.ndarray]
+    region: Region | None  # of the visible picture, if the result is cropped
+
+    def __call__(self) -> np.ndarray:
+        return self.finish()
+
+    def part_of(self, mask: np.ndarray | None) -> np.ndarray | None:
+        """What the result shows of a mask of the visible picture."""
+        return mask[self.region.box] if mask is not None and self.region else mask
 
 
 class Fuser:
@@ -122,7 +155,7 @@ class Fuser:
         """The fused picture, as `pyfuse.fuse` gives it."""
         return self.prepare(pair)()
 
-    def prepare(self, pair: LoadedPair, vi_window: Window | None = None) -> Callable[[], np.ndarray]:
+    def prepare(self, pair: LoadedPair, vi_window: Window | None = None) -> Prepared:
         """Chooses a pair's window and warp, and returns the rest of its work as a function, for another thread.
 
         A stream's functions must all be called, and start in order. `vi_window` is black and white, if `pair.vi` is
@@ -141,10 +174,16 @@ class Fuser:
         plan, frame = history.next_frame(pair, vi_window) if history else (plan_registration(pair, self.options), None)
         pair = pair._replace(vi=replace(pair.vi, pixels=self._channels(pair.vi)))
         pixels = max(pair.ir.pixels[plan.rows, plan.columns].size, math.prod(pair.vi.pixels.shape[:2]))
-        return partial(self._fuse_from_host, pair.name, register_arrays(pair, plan), pixels, vi_window, frame)
+        sources, region = register_arrays(pair, plan), None
+        if self.options.crop:
+            with about(pair.name):
+                whole = sources(_CPU)
+                region = history.steady_region(whole) if history else overlap_of(whole)
+            sources = cropped(whole, region).to
+        return Prepared(partial(self._fuse_from_host, pair.name, sources, pixels, vi_window, frame), region)
 
     def fuse_registered(self, ir: np.ndarray, vi: np.ndarray, coverage: np.ndarray | None = None) -> np.ndarray:
-        """The picture for what `pyfuse.alignment.read_registered` gave. Only the style and the depth apply.
+        """The picture for what `pyfuse.alignment.read_registered` gave. No option for reading applies.
 
         >>> import numpy as np
         >>> from pyfuse.inference import Fuser
@@ -158,9 +197,9 @@ class Fuser:
             raise InputError(f"registered infrared is floats in 0-1, not {ir.dtype}")
         infrared, visible = as_tensor(ir).clone(), visible_tensor(vi)  # a model may write over its input
         covered = None if coverage is None else as_tensor(coverage).clamp(0, 1).nan_to_num_()
-        return self._fuse_from_host(
-            None, lambda device: uploaded(device, infrared, covered, visible), ir.size, None, None
-        )
+        sources = Sources(infrared, covered, visible)
+        sources = cropped(sources, overlap_of(sources)) if self.options.crop else sources
+        return self._fuse_from_host(None, sources.to, ir.size, None, None)
 
     def fuse_tensors(self, ir: Tensor, vi: Tensor) -> Tensor:
         """Fuses (H, W), (C, H, W) or (N, C, H, W) tensors on their device, into the shape and type of `vi`.
@@ -180,10 +219,12 @@ class Fuser:
         if ir.device != vi.device:
             raise InputError(f"ir is on {ir.device} but vi is on {vi.device}")
         with about("ir and vi"):
-            picture, summary = self._run(register_tensors(infrared, visible, self.options), vi.dtype, None, None)
+            sources = register_tensors(infrared, visible, self.options)
+            sources = cropped(sources, overlap_of(sources)) if self.options.crop else sources
+            picture, summary = self._run(sources, vi.dtype, None, None)
             self.check_output(summary)
         leading = () if vi.ndim == 2 and picture.shape[1] == 1 else (*vi.shape[:-3], picture.shape[1])
-        return (picture.contiguous() if vi.is_contiguous() else picture).view(*leading, *vi.shape[-2:])
+        return (picture.contiguous() if vi.is_contiguous() else picture).view(*leading, *picture.shape[-2:])
 
     def show_visible(self, vi: Picture) -> np.ndarray:
         """For a frame that has no infrared: the visible picture, in the shape and type of this style's results.
@@ -194,9 +235,24 @@ class Fuser:
         >>> Fuser("max", FuseOptions(depth=16)).show_visible(load_visible(np.array([[1]], np.uint8))).tolist()
         [[257]]
         """
-        nothing = torch.zeros(1, 1, *vi.pixels.shape[:2], dtype=torch.float32, device=_CPU)
+        return self.prepare_visible(vi)()
+
+    def prepare_visible(self, vi: Picture) -> Prepared:
+        """`show_visible` as a function for another thread, as `prepare` gives.
+
+        >>> import numpy as np
+        >>> from pyfuse.inference import Fuser
+        >>> from pyfuse.io import load_visible
+        >>> Fuser("max").prepare_visible(load_visible(np.array([[7]], np.uint8)))().tolist()
+        [[7]]
+        """
+        region = self._history.region_for(vi) if self.options.crop and self._history else None
+        pixels = self._channels(vi)[region.box if region else ...]
+        nothing = torch.zeros(1, 1, *pixels.shape[:2], dtype=torch.float32, device=_CPU)
         style, dtype = self.options.style, _DEPTHS[self.options.depth]
-        return as_array(render(nothing, visible_tensor(self._channels(vi)), nothing, nothing, style, dtype))
+        return Prepared(
+            lambda: as_array(render(nothing, visible_tensor(pixels), nothing, nothing, style, dtype)), region
+        )
 
     def _channels(self, vi: Picture) -> np.ndarray:
         """The pixels. A stream's black frame is read as grey, but must come out like the others."""
@@ -249,6 +305,7 @@ class Fuser:
                 fused = fused.clamp(0, 1).mul_((white - black) / 255).add_(black / 255)
             return [render(ir, vi, fused, coverage, style, dtype), summary]
 
+        sources = sources if self.options.strength == 1 else weighted(sources, self.options.strength)
         vi, inputs = sources.vi, (*sources, torch.full((), frame.at_cut, device=self.device) if frame else None)
         if vi.is_cuda and vi.device == self.device and fits_graph(spec, self._weight, sources.ir.numel()):
             with suppress(torch.OutOfMemoryError):  # tiles may still fit
@@ -301,6 +358,8 @@ def fuse(
     stretch: bool = False,
     style: str = "colour",
     depth: int = 8,
+    strength: float = 1.0,
+    crop: bool = False,
     keep_metadata: bool = False,
     strip_metadata: bool = False,
     max_megapixels: float = MAX_MEGAPIXELS,
@@ -329,13 +388,16 @@ def fuse(
         stretch: Both pictures show one view, whatever their shapes.
         style: "colour", "grey", or "thermal", in which hue shows heat and brightness the fused detail.
         depth: 8 or 16 bits.
+        strength: Gives vi + strength (fused - vi): the plain photo at 0, and more heat past 1. At most 10.
+        crop: Keep only the largest rectangle that has both pictures. A batch of tensors shares one.
         keep_metadata: For a written result, as in `pyfuse.inference.FuseOptions`. An array has no metadata.
         strip_metadata: For a written result too.
         max_megapixels: Larger files are refused.
 
     Returns:
-        A uint8 or uint16 array of the visible size: (H, W, 3) if `vi` has colour, else (H, W). Tensors give a tensor
-        with the shape, type and device of `vi`. The "grey" style always has one channel, and "thermal" three.
+        A uint8 or uint16 array of the visible size, unless it is cropped: (H, W, 3) if `vi` has colour, else (H, W).
+        Tensors give a tensor with the shape, type and device of `vi`. The "grey" style always has one channel, and
+        "thermal" three.
 
     >>> import pyfuse
     >>> from pyfuse.demo import night_scene

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pyfuse.alignment import Alignment, PairOptions, Registration, plan_registration
+from pyfuse.alignment import Alignment, PairOptions, Region, Registration, plan_registration
+from pyfuse.alignment.overlap import covered_region
 from pyfuse.alignment.registration import is_masked, register_pair
 from pyfuse.alignment.transform import resizing, size_of
 from pyfuse.devices import as_tensor, upload
@@ -31,9 +32,27 @@ class Sources(NamedTuple):
     vi: Tensor
     filled: Tensor | None = None  # `vi` as the model is to see it, if some of it is missing
 
+    def to(self, device: torch.device) -> "Sources":
+        return Sources._make(x if x is None else upload(x, device) for x in self)
 
-def uploaded(device: torch.device, *tensors: Any) -> Sources:
-    return Sources._make(x if x is None else upload(x, device) for x in Sources(*tensors))
+
+def overlap_of(sources: Sources) -> Region:
+    """The largest rectangle in which every pair of the batch has both pictures. This waits for a GPU."""
+    if sources.coverage is None:
+        return Region(0, 0, *size_of(sources.vi.shape[2:]))
+    return covered_region((sources.coverage > 0).all(0)[0].cpu().numpy())
+
+
+def cropped(sources: Sources, region: Region) -> Sources:
+    """Only the region. No photo is left around it to fade into, so all its infrared counts in full."""
+    part = Sources._make(x if x is None else x[..., *region.box].clone() for x in sources)
+    return part if part.coverage is None else part._replace(coverage=(part.coverage > 0).float())
+
+
+def weighted(sources: Sources, strength: float) -> Sources:
+    """Coverage is the share of the fusion that shows, so strength scales it."""
+    coverage = torch.ones_like(sources.ir, dtype=torch.float32) if sources.coverage is None else sources.coverage
+    return sources._replace(coverage=coverage * strength)
 
 
 def register_arrays(pair: LoadedPair, plan: Registration) -> Callable[[torch.device], Sources]:
@@ -43,7 +62,7 @@ def register_arrays(pair: LoadedPair, plan: Registration) -> Callable[[torch.dev
     def on_host(device: torch.device) -> Sources:
         _, ir, filled, coverage = register_pair(pair, plan)
         seen = None if pair.vi.valid is None else visible_tensor(filled)
-        return uploaded(device, as_tensor(ir), None if coverage is None else as_tensor(coverage), vi, seen)
+        return Sources(as_tensor(ir), None if coverage is None else as_tensor(coverage), vi, seen).to(device)
 
     def on_device(device: torch.device) -> Sources:
         ir, visible = upload(raw, device), upload(vi, device)

@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pyfuse.alignment import PairOptions, Registration, plan_registration
+from pyfuse.alignment import PairOptions, Region, Registration, plan_registration
+from pyfuse.errors import InputError
 from pyfuse.inference.frames import under_white
+from pyfuse.inference.sources import Sources, overlap_of
 from pyfuse.io import LoadedPair, Picture
 from pyfuse.io.picture import brightness
 from pyfuse.io.thermal import SeriesWindow, Window, apply_window, find_window
@@ -48,6 +50,7 @@ class History:
         self._options = replace(options, window=options.window and SeriesWindow(options.window))
         self._rig: _Rig | None = None
         self._white = 0.0
+        self._regions: dict[tuple[int, ...], Region] = {}  # for the latest visible size only
         self._window: _SmoothWindow | None = None
         self._ir_cuts, self._vi_cuts = CutDetector(), CutDetector()
         self._latest: FrameStatistics | None = None
@@ -56,6 +59,20 @@ class History:
         """The pair under the largest white inferred so far, or a darker frame would be scaled up further."""
         self._white = max(self._white, pair.vi.inferred_white or 0)
         return pair._replace(vi=under_white(pair.vi, self._white))
+
+    def steady_region(self, sources: Sources) -> Region:
+        """The first frame's overlap, so that all frames have one size. Its sides are even, as most players need."""
+        if (shape := tuple(sources.vi.shape[2:])) not in self._regions:
+            left, top, *sides = overlap_of(sources)
+            self._regions = {shape: Region(left, top, *(max(side - side % 2, 1) for side in sides))}
+        return self._regions[shape]
+
+    def region_for(self, vi: Picture) -> Region:
+        """The same, for a frame that has no infrared."""
+        if not (region := self._regions.get(vi.pixels.shape[:2])):
+            cause = "the first frame has no infrared, so its overlap is unknown"
+            raise InputError(cause, subject=vi.name or None, remedy="start later, or leave out {crop}")
+        return region
 
     def next_frame(self, pair: LoadedPair, vi_window: Window | None) -> tuple[Registration, "FrameStatistics"]:
         """How to register the next frame, and its statistics. `vi_window` is the black and white of a luma plane."""

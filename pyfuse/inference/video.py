@@ -69,6 +69,8 @@ def fuse_stream(
     stretch: bool = False,
     style: str = "colour",
     depth: int = 8,
+    strength: float = 1.0,
+    crop: bool = False,
     keep_metadata: bool = False,
     strip_metadata: bool = False,
     max_megapixels: float = MAX_MEGAPIXELS,
@@ -121,6 +123,8 @@ def fuse_video(
     stretch: bool = False,
     style: str = "colour",
     depth: int = 8,
+    strength: float = 1.0,
+    crop: bool = False,
     keep_metadata: bool = False,
     strip_metadata: bool = False,
     max_megapixels: float = MAX_MEGAPIXELS,
@@ -163,7 +167,7 @@ def fuse_video(
     fuser, count = Fuser(model, options, weights=weights, device=device, temporal=True), 0
     rate = None if fps is None else Fraction(fps).limit_denominator(1001)
     offset = Fraction(ir_offset).limit_denominator(10**6)
-    luma_only = (style, depth, spec_of(fuser.model).channels) == ("colour", 8, 1)
+    luma_only = (style, depth, crop, spec_of(fuser.model).channels) == ("colour", 8, False, 1)
     loader = FrameLoader(options if one_folder else replace(options, visible_white=None))  # footage states the white
     with ExitStack() as stack:
 
@@ -250,8 +254,8 @@ def _prepare(fuser: Fuser, frame: LoadedPair | Picture, stored: object, white: f
         fuse_luma = fuser.prepare(frame, None if stored.full_range else (black, black + span))
         return lambda: stored._replace(y=fuse_luma())
     vi = under_white(frame if isinstance(frame, Picture) else frame.vi, white)
-    show = partial(fuser.show_visible, vi) if isinstance(frame, Picture) else fuser.prepare(frame._replace(vi=vi))
-    return lambda: over_black(show(), outline_of(vi))
+    show = fuser.prepare_visible(vi) if isinstance(frame, Picture) else fuser.prepare(frame._replace(vi=vi))
+    return lambda: over_black(show(), show.part_of(outline_of(vi)))
 
 
 def _read_ahead(frames: Iterator[Frame], reader: ThreadPoolExecutor) -> Iterator[Frame]:

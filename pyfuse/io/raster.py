@@ -161,12 +161,12 @@ def place(ir: Picture, vi: Picture) -> Placement | None:
     return None
 
 
-def geotiff_tags(picture: Picture) -> Tags:
-    """The GeoTIFF tags that put an upright result where this picture lies."""
+def geotiff_tags(picture: Picture, left: int = 0, top: int = 0) -> Tags:
+    """The GeoTIFF tags that put an upright result where this picture lies, from that column and row on."""
     stated = _georeference(picture)
-    if not stated or (not stated.sidecars and stated.orientation == 1):
+    if not stated or not (stated.sidecars or stated.orientation != 1 or left or top):
         return picture.metadata().geotiff
-    to_stored = stated.to_stored() @ _TO_CENTRES
+    to_stored = stated.to_stored() @ [[1, 0, left], [0, 1, top], [0, 0, 1]] @ _TO_CENTRES
     if stated.sidecars.keys() == {".wld"} and not stated.tags and (transform := stated.transform()) is not None:
         return {_MATRIX: (*np.insert(transform @ to_stored, 2, 0, axis=1).ravel().tolist(), *[0.0] * 7, 1.0)}
     if not (ground := stated.ground()):
@@ -179,7 +179,9 @@ def geotiff_tags(picture: Picture) -> Tags:
             point = rasterio.control.GroundControlPoint
             model = {"gcps": [point(*(~turn @ (p.col, p.row))[::-1], p.x, p.y, p.z) for p in ground.model]}
         else:
-            model = {"rpcs": ground.model} if turn.is_identity else {}
+            ground.model.samp_off -= left
+            ground.model.line_off -= top
+            model = {"rpcs": ground.model} if stated.orientation == 1 else {}
         file.open(driver="GTiff", width=1, height=1, count=1, dtype="uint8", crs=ground.crs, **model).close()
         with tifffile.TiffFile(io.BytesIO(file.read())) as tiff:
             found = {tag.code: tag.value for tag in tiff.pages.first.tags if tag.code in _TYPES}
