@@ -25,7 +25,7 @@ Tags = dict[int, Any]
 
 _SCALE, _TIE_POINTS, _MATRIX, _KEYS, _KEY_NUMBERS, _KEY_TEXT, _RPC = 33550, 33922, 34264, 34735, 34736, 34737, 50844
 _TYPES = dict.fromkeys((_SCALE, _TIE_POINTS, _MATRIX, _KEY_NUMBERS, _RPC), "d") | {_KEYS: "H", _KEY_TEXT: "s"}
-_MODEL_TYPE, _RASTER_TYPE, _GEOGRAPHIC, _PROJECTED = 1024, 1025, 2048, 3072
+_MODEL_TYPE, _RASTER_TYPE, _GEOGRAPHIC, _PROJECTED, _VERTICAL = 1024, 1025, 2048, 3072, 4096
 _DEGREES, _PIXEL_IS_POINT, _USER_DEFINED = 2, 2, 32767
 _TO_CENTRES = np.array([[1, 0, -0.5], [0, 1, -0.5], [0, 0, 1]])  # from GDAL's columns and rows
 _SLACK = 1e-4  # pixels
@@ -78,6 +78,11 @@ class Georeference:
                 with suppress(ValueError):
                     return np.array(numbers, float).reshape(3, 2).T @ _TO_CENTRES
         return None
+
+    def epsg(self) -> int | None:
+        """The code of the coordinate system, if that tells all of it."""
+        code = self._system()
+        return code if isinstance(code, int) and _VERTICAL not in self._keys() else None
 
     def _keys(self) -> dict[int, int]:
         entries = np.ravel(self.tags.get(_KEYS, ()))[4:].tolist()

@@ -4,7 +4,7 @@ import io
 import os
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -231,20 +231,26 @@ def _deflated_tiles(pixels: np.ndarray, alpha: np.ndarray | None) -> Iterator[by
 
 def _aux_xml(geotiff: Tags, path: Path) -> bytes | None:
     """The same georeferencing as GDAL's sidecar."""
-    if not (geotiff and (ground := Georeference((1, 1), 1, geotiff, {}, str(path)).ground())):
+    stated, root = Georeference((1, 1), 1, geotiff, {}, str(path)), ElementTree.Element("PAMDataset")
+
+    def affine(crs: str, terms: Iterable[float]) -> None:
+        ElementTree.SubElement(root, "SRS").text = crs
+        ElementTree.SubElement(root, "GeoTransform").text = ", ".join(map(repr, terms))
+
+    if (code := stated.epsg()) and (matrix := stated.transform()) is not None:  # the usual case needs no rasterio
+        affine(f"EPSG:{code}", np.roll(matrix, 1, axis=1).ravel().tolist())
+    elif not (geotiff and (ground := stated.ground())):
         return None
-    root, crs, model = ElementTree.Element("PAMDataset"), ground.crs.to_wkt() if ground.crs else "", ground.model
-    if isinstance(model, list):
-        points = ElementTree.SubElement(root, "GCPList", Projection=crs)
-        for point in model:
+    elif isinstance(ground.model, list):
+        points = ElementTree.SubElement(root, "GCPList", Projection=ground.crs.to_wkt() if ground.crs else "")
+        for point in ground.model:
             place = {"Id": point.id, "Pixel": point.col, "Line": point.row, "X": point.x, "Y": point.y, "Z": point.z}
             ElementTree.SubElement(points, "GCP", {name: str(value) for name, value in place.items()})
-    elif isinstance(terms := model.to_gdal(), dict):
+    elif isinstance(terms := ground.model.to_gdal(), dict):
         coefficients = ElementTree.SubElement(root, "Metadata", domain="RPC")
         for name, value in terms.items():
             ElementTree.SubElement(coefficients, "MDI", key=name).text = value
     else:
-        ElementTree.SubElement(root, "SRS").text = crs
-        ElementTree.SubElement(root, "GeoTransform").text = ", ".join(map(repr, terms))
+        affine(ground.crs.to_wkt() if ground.crs else "", terms)
     ElementTree.indent(root)
     return ElementTree.tostring(root)

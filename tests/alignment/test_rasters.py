@@ -249,3 +249,14 @@ def test_a_jpeg_2000_with_coordinates_is_not_taken_for_a_plain_picture(tmp_path,
     shutil.copy(tmp_path / "a.tif", tmp_path / "a.jp2", driver="JP2OpenJPEG", **boxes)
     with pytest.raises(InputError, match="JPEG 2000 with coordinates"):
         load_pair(tmp_path / "a.jp2", vi)
+
+
+@pytest.mark.parametrize(("crs", "point"), [(UTM, False), (UTM, True), ("EPSG:4326", False)])
+def test_a_png_keeps_its_place_without_rasterio(tmp_path, monkeypatch, crs, point):
+    grid = GRID if crs == UTM else Affine(0.01, 0, -87, 0, -0.01, 30)
+    source = write(tmp_path / "a.tif", np.full(SHAPE, 90, np.uint8), grid, crs, point)
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "rasterio", None)
+        pyfuse.inference.fuse_file(source, source, tmp_path / "out.png", "max")
+    with rasterio.open(tmp_path / "out.png") as raster:
+        assert (raster.transform, f"EPSG:{raster.crs.to_epsg()}") == (pytest.approx(grid), crs)
