@@ -179,7 +179,7 @@ class Fuser:
             with about(pair.name):
                 whole = sources(_CPU)
                 region = history.steady_region(whole) if history else overlap_of(whole)
-            sources = cropped(whole, region).to
+            sources = cropped(whole, region, pair.ir.alpha is not None).to
         return Prepared(partial(self._fuse_from_host, pair.name, sources, pixels, vi_window, frame), region)
 
     def fuse_registered(self, ir: np.ndarray, vi: np.ndarray, coverage: np.ndarray | None = None) -> np.ndarray:

@@ -43,10 +43,10 @@ def overlap_of(sources: Sources) -> Region:
     return covered_region((sources.coverage > 0).all(0)[0].cpu().numpy())
 
 
-def cropped(sources: Sources, region: Region) -> Sources:
-    """Only the region. No photo is left around it to fade into, so all its infrared counts in full."""
+def cropped(sources: Sources, region: Region, has_alpha: bool = False) -> Sources:
+    """Only the region. No photo is left around it to fade into, so infrared counts in full, unless it `has_alpha`."""
     part = Sources._make(x if x is None else x[..., *region.box].clone() for x in sources)
-    return part if part.coverage is None else part._replace(coverage=(part.coverage > 0).float())
+    return part if part.coverage is None or has_alpha else part._replace(coverage=(part.coverage > 0).float())
 
 
 def weighted(sources: Sources, strength: float) -> Sources:

@@ -9,7 +9,7 @@ from pyfuse.io.colour import to_srgb
 from pyfuse.io.mfnet import has_grain
 from pyfuse.io.picture import Picture, bands, is_unit_range, luma, white_level
 from pyfuse.io.raster import sidecars
-from pyfuse.io.thermal import Window, find_fills
+from pyfuse.io.thermal import Window, find_fills, has_neighbours
 
 _DEPTHS = (8, 10, 12, 14, 16)  # the bits that sensors fill
 _SAMPLE_PIXELS = 2**18
@@ -17,7 +17,6 @@ _SAMPLE_PIXELS = 2**18
 _BRIGHT_PERCENTILE = 98
 _HEADROOM = 1.5
 _NEARLY_WHITE = 0.9
-_SATURATED = 0.98
 _STUCK_SHARE = 1e-4
 _LEAST_SIDE = 16  # of a picture in which a lone pixel is no part of the scene
 # JPEG's chroma noise stays under this spread between channels; a logo stays under this share of pixels.
@@ -118,13 +117,13 @@ def _infer_white(picture: Picture, low: float, high: float) -> float | None:
 
 def _full_scale(picture: Picture, high: float) -> float:
     """The top of the least usual bit depth that holds the samples, of which `high` is the greatest."""
+    if picture.profile and high not in (2**10 - 1, 2**12 - 1, 2**14 - 1):  # it claims the whole range
+        return white_level(picture.pixels.dtype)
     if picture.pixels.dtype.str[1:] == "u2":
         high = _without_stuck_pixels(picture.pixels, high)
     bits = next((bits for bits in _DEPTHS if high < 2**bits), None)
     if not bits:
         return high
-    if picture.profile and high < _SATURATED * 2**bits:  # it claims the whole range, unless the samples end just there
-        return white_level(picture.pixels.dtype)
     return 65535 if bits == 16 or _was_widened(_sample(picture, high), bits) else 2**bits - 1
 
 
@@ -134,11 +133,11 @@ def _without_stuck_pixels(pixels: np.ndarray, high: float) -> float:
         high = max(int((pixels[rows] + 1).max()) for rows in bands(pixels)) - 1  # where 65535 wraps to 0
     if min(pixels.shape[:2]) < _LEAST_SIDE:
         return high
-    for bits in reversed(_DEPTHS[:-1]):
+    for bits in (14, 12):  # below these, lone pixels are more often stars or far lamps
         if high < 2**bits:
             continue
         beyond = (pixels >= 2**bits) & (pixels < 65535)
-        if np.count_nonzero(beyond) > 3 + _STUCK_SHARE * pixels.size or (beyond[1:] & beyond[:-1]).any():
+        if np.count_nonzero(beyond) > 3 + _STUCK_SHARE * pixels.size or has_neighbours(beyond):
             break
         high = int(pixels.max(initial=0, where=pixels < 2**bits))
     return high

@@ -123,12 +123,13 @@ def _are_decimals(text: str, numbers: set[tuple[str, str]]) -> bool:
     steps = [late - early for early, late in pairwise(times)]
     if any(part.startswith("0") for part in long) or (steps[1:] and max(steps) < 1.1 * min(steps)):
         return True
-    if any(part[1:] and (whole, str(int(part) + 1)) in numbers for whole, part in numbers):  # 1.11 and 1.12
+    wholes, parts = map(set, zip(*numbers, strict=True))
+    if _TIME_WORD.search(text) or max(map(len, wholes)) > 4 or ("0" in parts and "1" not in parts):
+        return True
+    if "1" in parts and any(str(int(part) + 1) in parts for part in long):  # 1.1, 1.11 and 1.12
         return False
-    wholes = {whole for whole, _ in numbers}
     # A small number that ends a word, or never changes after one, is a camera's or a take's.
-    labels = max(map(len, wholes)) < 5 and (text[-1:].isalpha() or (text and len(wholes) == 1))
-    return not labels or bool(_TIME_WORD.search(text))
+    return not (text[-1:].isalpha() or (text and len(wholes) == 1))
 
 
 def _is_shown(name: str) -> bool:

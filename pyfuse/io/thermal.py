@@ -12,6 +12,7 @@ Window = tuple[float, float]  # the values shown as black and white
 
 _TELEMETRY_ROWS = 4  # the most that camera cores put above or below a frame
 _TELEMETRY_SHARE = 0.25  # of such a row's values that are far from the scene's
+_DEAD_LINE = 0.95  # of a row or column; a hot wire seldom follows one so far
 _PERCENTILES = (0.5, 99.5)
 _SCENE_MARGIN = 0.5  # how far a target may widen either end of the window, in spans of the scene...
 _NOISE_MARGIN = 32  # ...or in steps of its noise, where that is further
@@ -80,7 +81,11 @@ def meets_window(raw: np.ndarray, window: Window) -> bool:
         return (part >= low) & (part <= high) & (part != 0)  # zero may be a dead pixel, or a border
 
     def is_solid(mask: np.ndarray) -> bool:
-        return bool(_of_blocks(mask, np.minimum).any() if min(mask.shape) > 2 else mask.any())
+        """Whether it holds more than dead pixels, rows and columns."""
+        if min(mask.shape) <= 2:
+            return bool(mask.any())
+        lines = (mask.mean(0) > _DEAD_LINE) | (mask.mean(1, keepdims=True) > _DEAD_LINE)
+        return bool(_of_blocks(mask, np.minimum).any()) or has_neighbours(mask & ~lines)
 
     if within(raw[::8, ::8]).mean() > _TELEMETRY_SHARE:  # a sample decides most
         return True
@@ -265,6 +270,11 @@ def _grown(mask: np.ndarray, pixels: int = _FILL_BLUR) -> np.ndarray:
         lines[1:] |= lines[:-1]
         lines[:-1] |= lines[1:]
     return mask
+
+
+def has_neighbours(mask: np.ndarray) -> bool:
+    """Whether any two true pixels lie side by side, or one above the other."""
+    return bool((mask[1:] & mask[:-1]).any() or (mask[:, 1:] & mask[:, :-1]).any())
 
 
 def _of_blocks(values: np.ndarray, pick: np.ufunc) -> np.ndarray:

@@ -59,6 +59,11 @@ def test_a_registered_pair_is_kept_whole():
     assert_array_equal(pyfuse.fuse(IR, VI, "mean", crop=True), pyfuse.fuse(IR, VI, "mean"))
 
 
+def test_a_crop_keeps_the_infrareds_partial_opacity():
+    ir = np.dstack([IR, np.broadcast_to(np.arange(1, 255, 4, np.uint8), IR.shape)])
+    assert_array_equal(pyfuse.fuse(ir, VI, "max", crop=True), pyfuse.fuse(ir, VI, "max"))
+
+
 def test_a_crop_drops_a_missing_border_and_keeps_a_hole():
     ir = np.full(IR.shape, np.nan, np.float32)
     ir[BOX] = IR[BOX] / 255

@@ -588,8 +588,17 @@ def test_a_lone_pixel_does_not_hide_the_bit_depth_but_a_lamp_tells_it(stuck):
     pixels = TWELVE_BITS.copy()
     pixels[9, 9] = stuck
     assert load_visible(pixels).inferred_white == 4095
-    pixels[10, 9] = stuck
+    pixels[9, 10] = stuck
     assert load_visible(pixels).inferred_white > 4095
+
+
+def test_stars_and_a_tail_of_noise_are_no_stuck_pixels():
+    night = (RGB // 2).astype(np.uint16)
+    night[9, 9] = 4000
+    assert load_visible(night).inferred_white == 4095
+    dim = RGB * np.uint16(64) + 63
+    dim[9, 9] = 17224
+    assert_array_equal(load_visible(png(dim, iCCP=iccp(imagecodecs.cms_profile("srgb")))).pixels, dim)
 
 
 def test_a_night_in_colour_is_no_satellite_band():
@@ -617,9 +626,10 @@ def test_stray_values_do_not_excuse_a_window_above_the_scene(place, value):
 
 
 @pytest.mark.parametrize(("heat", "shown"), [(29315, 0.5), (40000, 1)])
-def test_a_window_may_pick_out_one_hot_object(heat, shown):
+@pytest.mark.parametrize("place", [np.s_[8:11, 8:11], np.s_[9, 4:40]], ids=["spot", "wire"])
+def test_a_window_may_pick_out_one_hot_object(heat, shown, place):
     counts = COUNTS.copy()
-    counts[8:11, 8:11] = heat
+    counts[place] = heat
     assert read_infrared(counts, window=(27315, 31315))[9, 9] == shown
 
 
