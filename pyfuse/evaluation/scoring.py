@@ -25,6 +25,7 @@ from pyfuse.evaluation.report import check_folder, write_report
 from pyfuse.evaluation.statistics import summarise
 from pyfuse.io import OutputGuard, Pair, Pairing
 from pyfuse.io.pairing import as_pairing
+from pyfuse.io.raster import with_sidecars
 from pyfuse.io.read import series_window
 from pyfuse.metrics import LOWER_IS_BETTER, Region, Scores, evaluate, select
 from pyfuse.metrics.reading import read_sources
@@ -86,7 +87,7 @@ def compare(
         raise InputError("name at least one method and one metric")
     inputs = [*pairing.files, *(file for method in parsed for file in method.files)]
     if output is not None:
-        sources = [file for pair in pairing.pairs for file in (pair.ir, pair.vi)]
+        sources = with_sidecars(*(file for pair in pairing.pairs for file in (pair.ir, pair.vi)))
         guard = cluster.from_leader(lambda: OutputGuard(inputs, overwrite=overwrite).made_from(sources))
         cluster.from_leader(lambda: check_folder(Path(output), guard))
 

@@ -1,4 +1,5 @@
 import os
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from PIL import Image
 import pyfuse
 from pyfuse.alignment import PairOptions
 from pyfuse.errors import InputError
+from pyfuse.evaluation import compare
 from pyfuse.evaluation.methods import parse_methods
 from pyfuse.io import find_pairs
 from pyfuse.metrics.reading import read_sources
@@ -183,3 +185,15 @@ def test_every_file_of_a_folder_is_scored_or_named(tmp_path):
         ("c.xyz", "is no picture that a reader takes"),
     ]
     assert (method.origin, method.passed_over) == ("folder ours", ["Not scored from the folder ours: old/z.png."])
+
+
+def test_a_report_is_kept_when_a_sources_world_file_has_changed(tmp_path):
+    for side in ("ir", "vi"):
+        (tmp_path / "data" / side).mkdir(parents=True)
+        Image.new("L", (8, 8)).save(tmp_path / f"data/{side}/a.png")
+    (world := tmp_path / "data/vi/a.pgw").write_text("1 0 0 -1 0 0")
+    report = partial(compare, tmp_path / "data", ["mean"], tmp_path / "report", metrics=["EN"], pictures=0)
+    report()
+    world.write_text("1 0 0 -1 500 0")
+    with pytest.raises(InputError, match="made from other sources"):
+        report()

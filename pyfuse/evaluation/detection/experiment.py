@@ -17,6 +17,7 @@ from pyfuse.evaluation.methods import Specs, Track, nothing_left, parse_methods,
 from pyfuse.evaluation.paths import ShortPaths
 from pyfuse.io import OutputGuard, Pair, Pairing
 from pyfuse.io.pairing import as_pairing
+from pyfuse.io.raster import with_sidecars
 from pyfuse.io.read import series_window
 from pyfuse.io.text import without_folders
 from pyfuse.metrics import Region
@@ -80,7 +81,8 @@ class Experiment:
         if taken := set(names).intersection(_SOURCES):
             raise InputError(f"a source is already called {min(taken)}; name the method, as in LABEL=FOLDER")
         self._inputs = [*pairing.files, *self._labels.files, *(file for x in self._methods for file in x.files)]
-        self._sources = [*(file for pair in self._pairs for file in (pair.ir, pair.vi)), *self._labels.files]
+        pictures = with_sidecars(*(file for pair in self._pairs for file in (pair.ir, pair.vi)))
+        self._sources = [*pictures, *self._labels.files]
         self._short_paths = ShortPaths(pairing, (place for method in self._methods for place in method.places))
         self._detector: Detector | None = None
         if isinstance(detector, str):
