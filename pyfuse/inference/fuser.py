@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any, Self
@@ -176,9 +176,12 @@ class Fuser:
         pixels = max(pair.ir.pixels[plan.rows, plan.columns].size, math.prod(pair.vi.pixels.shape[:2]))
         sources, region = register_arrays(pair, plan), None
         if self.options.crop:
-            with about(pair.name):
+            with about(pair.name), ExitStack() as on_failure:
+                if frame:  # or the next frame would wait for this one for ever
+                    on_failure.callback(frame.close)
                 whole = sources(_CPU)
                 region = history.steady_region(whole) if history else overlap_of(whole)
+                on_failure.pop_all()
             sources = cropped(whole, region, pair.ir.alpha is not None).to
         return Prepared(partial(self._fuse_from_host, pair.name, sources, pixels, vi_window, frame), region)
 

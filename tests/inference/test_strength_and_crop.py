@@ -1,3 +1,5 @@
+from threading import Thread
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,7 @@ import pyfuse
 from pyfuse.alignment import Alignment
 from pyfuse.cli import main
 from pyfuse.errors import InputError
-from pyfuse.inference import fuse_file, fuse_stream, fuse_video
+from pyfuse.inference import FuseOptions, Fuser, fuse_file, fuse_stream, fuse_video
 from tests.inference.video.clips import landscape, pictures, write_clip
 
 IR = (60 + 100 * landscape(0, (48, 64))).astype(np.uint8)
@@ -124,3 +126,14 @@ def test_a_video_takes_both_options(tmp_path, options, shape):
     frames = np.array(pictures(clips[2]))
     assert frames.shape[:3] == (3, *shape)
     assert_allclose(frames[:, 20, 25], 150, atol=3)
+
+
+def test_a_stream_goes_on_after_a_frame_with_no_overlap():
+    coverages, shown = iter([0, 1]), []
+    options = FuseOptions(crop=True, alignment=lambda ir, _: (ir, torch.full_like(ir, next(coverages))))
+    fuser, pair = Fuser("bcmfifuse-lite", options, temporal=True), pyfuse.io.load_pair(IR, VI)
+    with pytest.raises(InputError, match="covers none"):
+        fuser(pair)
+    (thread := Thread(target=lambda: shown.append(fuser(pair).shape), daemon=True)).start()
+    thread.join(60)
+    assert shown == [VI.shape]
